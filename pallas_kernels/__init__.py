@@ -1,0 +1,1 @@
+"""Pallas kernels and their XLA twins, on raw arrays."""

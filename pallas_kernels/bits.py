@@ -1,0 +1,53 @@
+"""Plane arithmetic: from IEEE bits to the planes of a flyte, and back.
+
+Only bitcasts and integer operations appear here. XLA flushes subnormals in float arithmetic, and
+on a GPU it deletes a conversion to bfloat16 that is followed by one back.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+Planes = tuple[jax.Array, ...]
+
+bitcast = lax.bitcast_convert_type
+
+
+def join(planes: Sequence[jax.Array]) -> jax.Array:
+    """Returns the floats that `planes` hold. The type of the first plane tells the family.
+
+    A lone float32 or float64 plane is its own value.
+    """
+    hi, *lower = planes
+    if hi.dtype == jnp.bfloat16:
+        bits = bitcast(hi, jnp.uint16).astype(jnp.int32) << 16
+        if lower:
+            bits += lower[0].astype(jnp.int32) << 8  # Signed, because `hi` is rounded to nearest.
+        return bitcast(bits, jnp.float32)
+    if hi.dtype == jnp.uint32:
+        bits, shift = hi.astype(jnp.uint64) << 32, 32
+        for plane in lower:
+            shift -= 8 * plane.dtype.itemsize
+            bits |= plane.astype(jnp.uint64) << shift
+        return bitcast(bits, jnp.float64)
+    return hi
+
+
+def cut(bits: jax.Array, dtypes: Sequence[DTypeLike]) -> Planes:
+    """Returns the planes, of types `dtypes`, that hold the top bytes of unsigned IEEE `bits`.
+
+    The bits must be rounded already, and every NaN must be the quiet one.
+    """
+    if bits.dtype == jnp.uint32:
+        if len(dtypes) == 1:
+            return (bitcast((bits >> 16).astype(jnp.uint16), jnp.bfloat16),)
+        hi = bitcast(((bits + 0x8000) >> 16).astype(jnp.uint16), jnp.bfloat16)
+        return hi, bitcast((bits >> 8).astype(jnp.uint8), jnp.int8)
+    planes, shift = [], 64
+    for dtype in dtypes:
+        shift -= 8 * jnp.dtype(dtype).itemsize
+        planes.append((bits >> shift).astype(dtype))
+    return tuple(planes)
