@@ -1,0 +1,169 @@
+"""`FlyteArray`: the planes of a flyte, as one pytree that behaves like an array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from flyte_jax._formats import Format, check_x64
+from flyte_jax._tangents import refuse_tangents, with_tangent_of
+from pallas_kernels import bits
+
+_USE_FJ_GRAD = (
+    "A FlyteArray cannot be differentiated by jax.grad, jax.vjp or jax.jvp. Use fj.grad or "
+    "fj.value_and_grad, or freeze it with jax.lax.stop_gradient."
+)
+
+_join = jax.jit(bits.join)  # One pass, and no temporaries, outside `jit` too.
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class FlyteArray:
+    """An immutable array of flytes. Make one with `fj.encode`, and read it with `fj.decode`.
+
+    It is a pytree with a static format. Every leaf has the logical shape, so `jit`, `vmap`, `scan`
+    and sharding treat it as they treat an array. The leaves are:
+
+    - the planes, which hold bit fields. Moving their elements is safe; arithmetic on them is not.
+    - `tap`, which is None except inside `fj.grad`. There it is an array in the decoded type that is
+      never read, and collects the derivatives that the planes cannot carry.
+
+    JAX also builds instances whose leaves are not arrays, so the constructor checks nothing.
+    """
+
+    __slots__ = ("_format", "_planes", "_tap", "_transpose_source")
+    __array_ufunc__ = None  # Makes NumPy leave `ndarray @ w` to `__rmatmul__`.
+
+    def __init__(self, format: Format, planes: Iterable[Any], tap: Any = None) -> None:
+        self._format = format
+        self._planes = tuple(planes)
+        self._tap = tap
+        self._transpose_source: FlyteArray | None = None
+
+    @property
+    def format(self) -> Format:
+        return self._format
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._planes[0].shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.format.itemsize
+
+    @property
+    def T(self) -> FlyteArray:
+        """The array with its axes reversed."""
+        return self.mT if self.ndim == 2 else self._move(jnp.transpose)
+
+    @property
+    def mT(self) -> FlyteArray:
+        """The array with its last two axes swapped."""
+        transposed = self._move(jnp.matrix_transpose)
+        if isinstance(transposed._planes[0], jax.core.Tracer):
+            transposed._transpose_source = self
+        return transposed
+
+    def reshape(self, *shape: int | Sequence[int]) -> FlyteArray:
+        return self._move(lambda leaf: leaf.reshape(*shape))
+
+    def astype(self, dtype: DTypeLike) -> jax.Array:
+        """Returns the values as an ordinary array of type `dtype`.
+
+        For flyte16 and flyte24, bfloat16 costs nothing: it is the first plane, in which a tie has
+        been rounded away from zero.
+        """
+        check_x64(self.format)
+        planes, tap = unpack(self)
+        if jnp.dtype(dtype) == planes[0].dtype == jnp.bfloat16:
+            return _tapped(jnp.asarray(planes[0]), tap)
+        return _tapped(_join(planes), tap).astype(dtype)
+
+    def __getitem__(self, index: Any) -> FlyteArray:
+        return self._move(lambda leaf: leaf[index])
+
+    def __len__(self) -> int:
+        return len(self._planes[0])
+
+    def __iter__(self) -> Iterator[FlyteArray]:
+        # Python's default waits for an IndexError, but JAX clamps indices.
+        return (self[i] for i in range(len(self)))
+
+    def __matmul__(self, other: FlyteArray | ArrayLike) -> jax.Array:
+        from flyte_jax._matmul import matmul
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: ArrayLike) -> jax.Array:
+        from flyte_jax._matmul import matmul
+
+        return matmul(other, self)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"{self} does not convert to an array implicitly. Call fj.decode on it.")
+
+    def __repr__(self) -> str:
+        if hasattr(self._planes[0], "shape"):
+            return f"FlyteArray({self.format}, shape={self.shape})"
+        return f"FlyteArray({self.format}, planes={self._planes})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Format]:
+        keys = map(jax.tree_util.GetAttrKey, (*self.format.plane_names, "tap"))
+        return list(zip(keys, (*self._planes, self._tap), strict=True)), self.format
+
+    @classmethod
+    def tree_unflatten(cls, format: Format, leaves: Iterable[Any]) -> FlyteArray:
+        *planes, tap = leaves
+        return cls(format, planes, tap)
+
+    def _move(self, move: Callable[[jax.Array], jax.Array]) -> FlyteArray:
+        """Rearranges the elements of every leaf alike."""
+        return jax.tree.map(lambda leaf: move(jnp.asarray(leaf)), self)
+
+
+def unpack(w: FlyteArray) -> tuple[bits.Planes, jax.Array | None]:
+    """Returns the planes of `w`, which carry no derivative, and the tap that takes it for them."""
+    dtypes = tuple(plane.dtype for plane in w._planes)
+    if jax.dtypes.float0 in dtypes:  # What `jax.grad(..., allow_int=True)` returns.
+        raise TypeError(_USE_FJ_GRAD)
+    if dtypes != w.format.plane_dtypes:
+        raise TypeError(
+            f"The planes of a {w.format} array have types {list(map(str, w.format.plane_dtypes))}, "
+            f"but got {list(map(str, dtypes))}. Leaf-wise casts and arithmetic corrupt a "
+            "FlyteArray: apply them to fj.decode_tree(tree)."
+        )
+    if w._tap is None:
+        return refuse_tangents(w._planes, _USE_FJ_GRAD), None
+    return lax.stop_gradient(w._planes), w._tap
+
+
+def transpose_source(w: FlyteArray) -> FlyteArray | None:
+    """Returns the array whose last two axes were swapped, under tracing, to make `w`.
+
+    A product that reads that array leaves the transposition as dead code. The hint is not part of
+    the pytree, so it ends at the boundary of any transformation.
+    """
+    return w._transpose_source
+
+
+def is_flyte(x: Any) -> bool:
+    return isinstance(x, FlyteArray)
+
+
+def _tapped(value: jax.Array, tap: jax.Array | None) -> jax.Array:
+    return value if tap is None else with_tangent_of(value, tap)

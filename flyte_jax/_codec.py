@@ -1,0 +1,134 @@
+"""From floats to flytes and back, and to and from the published byte layout."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from flyte_jax._array import FlyteArray
+from flyte_jax._formats import Format, as_format, check_x64
+from flyte_jax._ieee import ieee_bits
+from flyte_jax._noise import noise_like
+from flyte_jax._tangents import refuse_tangents, with_tangent_of
+from pallas_kernels import bits
+
+Rounding = Literal["nearest", "truncate", "stochastic"]
+
+_NO_DERIVATIVE = (
+    "fj.encode has no derivative. Use fj.round_to for a straight-through gradient, or encode "
+    "jax.lax.stop_gradient(x)."
+)
+
+
+def encode(
+    x: ArrayLike,
+    format: Format | str,
+    rounding: Rounding = "nearest",
+    key: jax.Array | None = None,
+) -> FlyteArray:
+    """Rounds `x`, once, to a flyte format.
+
+    Zeros, subnormals and infinities keep their meaning, and every NaN becomes the quiet NaN.
+
+    Args:
+      x: An array of any real floating-point type.
+      format: A format such as `fj.flyte24`, or its name.
+      rounding: "nearest" (ties to even), "truncate" (towards zero) or "stochastic" (to either
+        neighbour, with the probabilities that make the mean `x`).
+      key: The PRNG key that stochastic rounding needs.
+    """
+    format, x = as_format(format), _as_floats(x)
+    check_x64(format)
+    _check_rounding(rounding, key)
+    if isinstance(x, jax.Array):
+        x = refuse_tangents(x, _NO_DERIVATIVE)
+    return _encode_bits(ieee_bits(x, format.dtype), format, rounding, key)
+
+
+def decode(w: FlyteArray) -> jax.Array:
+    """Returns the exact values of `w`: float32, or float64 for flyte40, flyte48 and flyte56."""
+    if not isinstance(w, FlyteArray):
+        raise TypeError(
+            f"Expected a FlyteArray, but got {type(w).__name__}. Make one with fj.encode, or use "
+            "fj.decode_tree, which passes other leaves through."
+        )
+    return w.astype(w.format.dtype)
+
+
+def round_to(
+    x: ArrayLike,
+    format: Format | str,
+    rounding: Rounding = "nearest",
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """Returns `decode(encode(x, ...))`, with the derivative of the identity."""
+    x = _as_floats(x)
+    if isinstance(x, np.ndarray):
+        return decode(encode(x, format, rounding, key))
+    return with_tangent_of(decode(encode(jax.lax.stop_gradient(x), format, rounding, key)), x)
+
+
+def to_bytes(w: FlyteArray) -> bytes:
+    """Returns the top bytes of each IEEE value of `w`, little-endian, in C order."""
+    values = np.asarray(decode(w)).reshape(-1, 1)
+    return values.view(np.uint8)[:, -w.format.itemsize :].tobytes()
+
+
+def from_bytes(data: bytes, format: Format | str, shape: int | Sequence[int]) -> FlyteArray:
+    """The inverse of `to_bytes`."""
+    format = as_format(format)
+    shape = tuple(np.ravel(shape).tolist())
+    if any(length < 0 for length in shape):
+        raise ValueError(f"{shape=} has a negative length. Give the length of every axis.")
+    stored, size = np.frombuffer(data, np.uint8), math.prod(shape)
+    if stored.size != size * format.itemsize:
+        raise ValueError(
+            f"A {format} array of shape {shape} takes {size * format.itemsize} bytes, but got "
+            f"{stored.size}. Pass the format and shape that the bytes were written with."
+        )
+    padded = np.zeros((size, format.dtype.itemsize), np.uint8)
+    padded[:, -format.itemsize :] = stored.reshape(size, format.itemsize)
+    return encode(padded.view(format.dtype).reshape(shape), format)
+
+
+@functools.partial(jax.jit, static_argnames=("format", "rounding"))
+def _encode_bits(
+    ieee: jax.Array, format: Format, rounding: Rounding, key: jax.Array | None
+) -> FlyteArray:
+    """Rounds by adding below the cut, then cutting. A carry runs on into the exponent, rightly."""
+    cut = format.cut_bits
+    if rounding == "nearest":
+        rounded = ieee + ((1 << cut - 1) - 1) + (ieee >> cut & 1)
+    elif rounding == "stochastic":
+        assert key is not None
+        rounded = ieee + noise_like(ieee, key, cut).astype(ieee.dtype)
+    else:
+        rounded = ieee
+
+    infinity, quiet_nan = np.array([np.inf, np.nan], format.dtype).view(ieee.dtype)
+    is_nan = ieee << 1 > infinity << 1
+    return FlyteArray(format, bits.cut(jnp.where(is_nan, quiet_nan, rounded), format.plane_dtypes))
+
+
+def _as_floats(x: Any) -> jax.Array | np.ndarray:
+    if not isinstance(x, jax.Array):
+        x = np.asarray(x)
+        x = x.astype(x.dtype.newbyteorder("="), copy=False)
+    if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize > 8:
+        raise TypeError(
+            f"Flytes hold real floats of up to 64 bits, but got {x.dtype}. Convert the input "
+            "first, for example with x.astype(jnp.float32)."
+        )
+    return x
+
+
+def _check_rounding(rounding: str, key: jax.Array | None) -> None:
+    if rounding not in get_args(Rounding):
+        raise ValueError(f"Unknown {rounding=}. Use one of {', '.join(get_args(Rounding))}.")
+    if rounding == "stochastic" and key is None:
+        raise ValueError("Stochastic rounding got key=None. Pass one from jax.random.key.")

@@ -1,0 +1,69 @@
+"""The five formats, and the planes in which each is stored."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Format:
+    """An IEEE float with its sign and exponent kept and its low mantissa bytes cut.
+
+    Attributes:
+      name: "flyte" and the width in bits.
+      dtype: The IEEE type that it decodes to.
+      plane_names: Its pytree keys, most significant first. Checkpoints hold them: never rename one.
+      plane_dtypes: The type of each plane.
+    """
+
+    name: str
+    dtype: np.dtype
+    plane_names: tuple[str, ...]
+    plane_dtypes: tuple[np.dtype, ...]
+
+    @property
+    def itemsize(self) -> int:
+        """Bytes per stored value."""
+        return sum(dtype.itemsize for dtype in self.plane_dtypes)
+
+    @property
+    def cut_bits(self) -> int:
+        """How many low mantissa bits of `dtype` are not stored."""
+        return 8 * (self.dtype.itemsize - self.itemsize)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _format(name: str, dtype: DTypeLike, **planes: DTypeLike) -> Format:
+    return Format(name, np.dtype(dtype), tuple(planes), tuple(map(np.dtype, planes.values())))
+
+
+flyte16 = _format("flyte16", jnp.float32, hi=jnp.bfloat16)
+flyte24 = _format("flyte24", jnp.float32, hi=jnp.bfloat16, lo=jnp.int8)
+flyte40 = _format("flyte40", jnp.float64, hi=jnp.uint32, lo=jnp.uint8)
+flyte48 = _format("flyte48", jnp.float64, hi=jnp.uint32, lo=jnp.uint16)
+flyte56 = _format("flyte56", jnp.float64, hi=jnp.uint32, mid=jnp.uint16, lo=jnp.uint8)
+
+FORMATS = {format.name: format for format in (flyte16, flyte24, flyte40, flyte48, flyte56)}
+
+
+def as_format(format: Format | str) -> Format:
+    """Returns `format`, or the format of that name."""
+    if isinstance(format, Format):
+        return format
+    if isinstance(format, str) and format in FORMATS:
+        return FORMATS[format]
+    raise ValueError(f"Unknown format {format!r}. Use one of {', '.join(FORMATS)}.")
+
+
+def check_x64(format: Format) -> None:
+    """Raises if JAX would silently narrow the values of `format` to float32."""
+    if jax.dtypes.canonicalize_dtype(format.dtype) != format.dtype:
+        raise ValueError(
+            f"{format} holds float64 values, but JAX's 64-bit mode is off. Call "
+            'jax.config.update("jax_enable_x64", True) first, or use flyte24.'
+        )
