@@ -1,19 +1,28 @@
 """Flytes for JAX: IEEE floats with their full range, in fewer bytes."""
 
 from flyte_jax._array import FlyteArray
+from flyte_jax._autodiff import grad, value_and_grad
 from flyte_jax._codec import decode, encode, from_bytes, round_to, to_bytes
 from flyte_jax._formats import flyte16, flyte24, flyte40, flyte48, flyte56
+from flyte_jax._optim import apply_updates, compress_state
+from flyte_jax._trees import decode_tree, encode_tree
 
 __all__ = [
     "FlyteArray",
+    "apply_updates",
+    "compress_state",
     "decode",
+    "decode_tree",
     "encode",
+    "encode_tree",
     "flyte16",
     "flyte24",
     "flyte40",
     "flyte48",
     "flyte56",
     "from_bytes",
+    "grad",
     "round_to",
     "to_bytes",
+    "value_and_grad",
 ]

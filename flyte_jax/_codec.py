@@ -1,9 +1,8 @@
 """From floats to flytes and back, and to and from the published byte layout."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +11,9 @@ from jax.typing import ArrayLike
 
 from flyte_jax._array import FlyteArray
 from flyte_jax._formats import Format, as_format, check_x64
-from flyte_jax._ieee import ieee_bits
-from flyte_jax._noise import noise_like
-from flyte_jax._tangents import refuse_tangents, with_tangent_of
-from pallas_kernels import bits
-
-Rounding = Literal["nearest", "truncate", "stochastic"]
-
-_NO_DERIVATIVE = (
-    "fj.encode has no derivative. Use fj.round_to for a straight-through gradient, or encode "
-    "jax.lax.stop_gradient(x)."
-)
+from flyte_jax._noise import seeds
+from flyte_jax._rounding import Rounding, round_to_flyte
+from flyte_jax._tangents import with_tangent_of
 
 
 def encode(
@@ -44,10 +35,10 @@ def encode(
     """
     format, x = as_format(format), _as_floats(x)
     check_x64(format)
-    _check_rounding(rounding, key)
-    if isinstance(x, jax.Array):
-        x = refuse_tangents(x, _NO_DERIVATIVE)
-    return _encode_bits(ieee_bits(x, format.dtype), format, rounding, key)
+    if rounding not in get_args(Rounding):
+        raise ValueError(f"Unknown {rounding=}. Use one of {', '.join(get_args(Rounding))}.")
+    seed = seeds(key, 1)[0] if rounding == "stochastic" else None
+    return round_to_flyte(x, format, rounding, seed)
 
 
 def decode(w: FlyteArray) -> jax.Array:
@@ -96,25 +87,6 @@ def from_bytes(data: bytes, format: Format | str, shape: int | Sequence[int]) ->
     return encode(padded.view(format.dtype).reshape(shape), format)
 
 
-@functools.partial(jax.jit, static_argnames=("format", "rounding"))
-def _encode_bits(
-    ieee: jax.Array, format: Format, rounding: Rounding, key: jax.Array | None
-) -> FlyteArray:
-    """Rounds by adding below the cut, then cutting. A carry runs on into the exponent, rightly."""
-    cut = format.cut_bits
-    if rounding == "nearest":
-        rounded = ieee + ((1 << cut - 1) - 1) + (ieee >> cut & 1)
-    elif rounding == "stochastic":
-        assert key is not None
-        rounded = ieee + noise_like(ieee, key, cut).astype(ieee.dtype)
-    else:
-        rounded = ieee
-
-    infinity, quiet_nan = np.array([np.inf, np.nan], format.dtype).view(ieee.dtype)
-    is_nan = ieee << 1 > infinity << 1
-    return FlyteArray(format, bits.cut(jnp.where(is_nan, quiet_nan, rounded), format.plane_dtypes))
-
-
 def _as_floats(x: Any) -> jax.Array | np.ndarray:
     if not isinstance(x, jax.Array):
         x = np.asarray(x)
@@ -125,10 +97,3 @@ def _as_floats(x: Any) -> jax.Array | np.ndarray:
             "first, for example with x.astype(jnp.float32)."
         )
     return x
-
-
-def _check_rounding(rounding: str, key: jax.Array | None) -> None:
-    if rounding not in get_args(Rounding):
-        raise ValueError(f"Unknown {rounding=}. Use one of {', '.join(get_args(Rounding))}.")
-    if rounding == "stochastic" and key is None:
-        raise ValueError("Stochastic rounding got key=None. Pass one from jax.random.key.")

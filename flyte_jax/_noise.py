@@ -14,12 +14,18 @@ from jax import lax
 from jax.typing import DTypeLike
 
 # Odd multipliers that mix well: 2³² over the golden ratio, and the two of MurmurHash3's finaliser.
-_GOLDEN, _MIX_1, _MIX_2 = np.uint32([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35])
+_GOLDEN, _MIX_1, _MIX_2 = np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35], np.uint32)
 
 
-def noise_like(x: jax.Array, key: jax.Array, width: int) -> jax.Array:
+def seeds(key: jax.Array | None, count: int) -> jax.Array:
+    """Returns `count` independent seeds. Drawn together, they cost one kernel for a whole tree."""
+    if key is None:
+        raise ValueError("Stochastic rounding got key=None. Pass one from jax.random.key.")
+    return jax.random.bits(key, (count, 2), jnp.uint32)
+
+
+def noise_like(x: jax.Array, seed: jax.Array, width: int) -> jax.Array:
     """Returns a uint32 below `2**width`, uniformly random, for each element of `x`."""
-    seed = jax.random.bits(key, (2,), jnp.uint32)
     low, high = _position(x)
     state = low * _GOLDEN + seed[0]
     state = (state ^ (state >> 16) ^ (high * _GOLDEN + seed[1])) * _MIX_1

@@ -1,0 +1,54 @@
+"""The three ways to round. Each adds something to the bits below the cut, and then cuts.
+
+A carry out of the mantissa raises the exponent, which is just what rounding up should do.
+"""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flyte_jax._array import FlyteArray
+from flyte_jax._formats import Format
+from flyte_jax._ieee import ieee_bits
+from flyte_jax._noise import noise_like
+from flyte_jax._tangents import refuse_tangents
+from pallas_kernels import bits
+
+Rounding = Literal["nearest", "truncate", "stochastic"]
+
+_NO_DERIVATIVE = (
+    "Encoding has no derivative. Use fj.round_to for a straight-through gradient, or encode "
+    "jax.lax.stop_gradient(x)."
+)
+
+
+def round_to_flyte(
+    x: jax.Array | np.ndarray, format: Format, rounding: Rounding, seed: jax.Array | None
+) -> FlyteArray:
+    """`encode`, for arguments that have been checked. Only stochastic rounding has a `seed`."""
+    if isinstance(x, jax.Array):
+        x = refuse_tangents(x, _NO_DERIVATIVE)
+    return FlyteArray(format, _round_and_cut(ieee_bits(x, format.dtype), format, rounding, seed))
+
+
+@functools.partial(jax.jit, static_argnames=("format", "rounding"))
+def _round_and_cut(
+    ieee: jax.Array, format: Format, rounding: Rounding, seed: jax.Array
+) -> bits.Planes:
+    cut = format.cut_bits
+    match rounding:
+        case "nearest":
+            just_under_half, is_odd = (1 << (cut - 1)) - 1, (ieee >> cut) & 1
+            rounded = ieee + just_under_half + is_odd
+        case "stochastic":
+            rounded = ieee + noise_like(ieee, seed, cut).astype(ieee.dtype)
+        case "truncate":
+            rounded = ieee
+
+    # Cutting a NaN's payload, or carrying out of it, would leave a number.
+    infinity, quiet_nan = np.array([np.inf, np.nan], format.dtype).view(ieee.dtype)
+    is_nan = (ieee << 1) > (infinity << 1)
+    return bits.cut(jnp.where(is_nan, quiet_nan, rounded), format.plane_dtypes)
