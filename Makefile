@@ -1,0 +1,43 @@
+# Every target builds the virtual environment that it needs, under .venvs/.
+# To choose its versions: make test PYTHON=python3.12 JAX=0.12.1
+
+ifndef PYTHON
+PYTHON := $(shell .ci/find-python)
+endif
+PYTHON_VERSION := $(if $(PYTHON),$(shell "$(PYTHON)" -c 'import sys; print("%d.%d" % sys.version_info[:2])'))
+ifeq ($(PYTHON_VERSION),)
+$(error No Python to run. Name one with PYTHON=/path/to/python3)
+endif
+
+# We measure on 0.11.2, which needs Python 3.12.
+JAX := $(if $(filter 3.11,$(PYTHON_VERSION)),0.10.2,0.11.2)
+
+# Empty without an NVIDIA GPU. CUDA 13 needs driver 580.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| awk 'NR == 1 && /^[0-9]/ { print ($$1 + 0 >= 580 ? "cuda13" : "cuda12") }')
+
+VENV := .venvs/python$(PYTHON_VERSION)-jax$(JAX)$(if $(CUDA),-$(CUDA))
+RUN := $(VENV)/bin/python -m
+
+.PHONY: demo test lint venv
+
+demo: $(VENV)/ready
+	$(RUN) benchmarks.demo
+
+# Left to itself, the first worker would take three quarters of a GPU's memory.
+test: $(VENV)/ready
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) pytest -n 2
+
+lint: $(VENV)/ready
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+
+venv: $(VENV)/ready
+	@echo $(VENV)
+
+# The stamp comes last, so an interrupted install starts again from nothing.
+$(VENV)/ready: pyproject.toml
+	"$(PYTHON)" -m venv --clear $(VENV)
+	$(RUN) pip install --quiet --no-compile --editable '.[test,lint]' 'jax$(if $(CUDA),[$(CUDA)])==$(JAX)'
+	touch $@
