@@ -1,0 +1,58 @@
+"""The reporter: rows of results as a table on the screen, and as JSON that names the machine."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+Row = Mapping[str, Any]
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def machine() -> dict[str, Any]:
+    device = jax.devices()[0]
+    name = f"CPU, {os.cpu_count()} cores" if device.platform == "cpu" else device.device_kind
+    return {"device": name, "jax": jax.__version__}
+
+
+def print_table(rows: Sequence[Row]) -> None:
+    """Prints one column for each key: text to the left, numbers to the right."""
+    columns = []
+    for key in dict.fromkeys(key for row in rows for key in row):
+        cells = [key, *(_cell(row.get(key)) for row in rows)]
+        is_text = any(isinstance(row.get(key), str) for row in rows)
+        align, width = str.ljust if is_text else str.rjust, max(map(len, cells))
+        columns.append([align(cell, width) for cell in cells])
+    for line in zip(*columns, strict=True):
+        print("  ".join(line).rstrip(), flush=True)
+
+
+def write_json(path: str | os.PathLike[str], rows: Sequence[Row]) -> None:
+    """Writes the rows one to a line, which keeps differences between runs readable."""
+    header = json.dumps(machine()).removesuffix("}")
+    lines = ",\n".join(json.dumps({k: _rounded(v) for k, v in row.items()}) for row in rows)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(f'{header}, "rows": [\n{lines}\n]}}\n', encoding="utf-8")
+
+
+def _rounded(value: Any) -> Any:
+    return float(f"{value:.5g}") if isinstance(value, float) else value
+
+
+def _cell(value: Any) -> str:
+    match value:
+        case None:
+            return ""
+        case bool():
+            return "yes" if value else "no"
+        case int():
+            return f"{value:,}"
+        case float() if 0 < abs(value) < 0.01:
+            return f"{value:.1e}"
+        case float():
+            return f"{value:,.2f}" if abs(value) < 10 else f"{value:,.1f}"
+    return text if (text := str(value)).isprintable() else ascii(text)
