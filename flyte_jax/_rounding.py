@@ -13,7 +13,7 @@ import numpy as np
 from flyte_jax._array import FlyteArray
 from flyte_jax._formats import Format
 from flyte_jax._ieee import ieee_bits
-from flyte_jax._noise import noise_like
+from flyte_jax._noise import Seed, noise_like
 from flyte_jax._tangents import refuse_tangents
 from pallas_kernels import bits
 
@@ -26,7 +26,7 @@ _NO_DERIVATIVE = (
 
 
 def round_to_flyte(
-    x: jax.Array | np.ndarray, format: Format, rounding: Rounding, seed: jax.Array | None
+    x: jax.Array | np.ndarray, format: Format, rounding: Rounding, seed: Seed | None
 ) -> FlyteArray:
     """`encode`, for arguments that have been checked. Only stochastic rounding has a `seed`."""
     if isinstance(x, jax.Array):
@@ -35,9 +35,7 @@ def round_to_flyte(
 
 
 @functools.partial(jax.jit, static_argnames=("format", "rounding"))
-def _round_and_cut(
-    ieee: jax.Array, format: Format, rounding: Rounding, seed: jax.Array
-) -> bits.Planes:
+def _round_and_cut(ieee: jax.Array, format: Format, rounding: Rounding, seed: Seed) -> bits.Planes:
     cut = format.cut_bits
     match rounding:
         case "nearest":
