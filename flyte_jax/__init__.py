@@ -5,6 +5,7 @@ from flyte_jax._autodiff import grad, value_and_grad
 from flyte_jax._codec import decode, encode, from_bytes, round_to, to_bytes
 from flyte_jax._formats import flyte16, flyte24, flyte40, flyte48, flyte56
 from flyte_jax._optim import apply_updates, compress_state
+from flyte_jax._storage import load, save
 from flyte_jax._trees import decode_tree, encode_tree
 
 __all__ = [
@@ -22,7 +23,9 @@ __all__ = [
     "flyte56",
     "from_bytes",
     "grad",
+    "load",
     "round_to",
+    "save",
     "to_bytes",
     "value_and_grad",
 ]

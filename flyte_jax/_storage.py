@@ -1,0 +1,224 @@
+"""`save` and `load`: a tree as tensors and a manifest. docs/files.md specifies the layout."""
+
+import functools
+import json
+import re
+import reprlib
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flyte_jax._array import FlyteArray, unpack
+from flyte_jax._formats import FORMATS, Format
+from flyte_jax._structure import Keys, from_json, place, to_json
+from flyte_jax._tensor_file import (
+    DTYPES,
+    CorruptError,
+    PathLike,
+    TensorFile,
+    open_tensors,
+    write_tensors,
+)
+
+_VERSION = 1
+
+# One entry holds everything. The library writes several in a random order, and then equal trees
+# would give different files.
+METADATA_KEY = "flyte_jax"
+
+# The types that safetensors lacks. They are stored as uint8, with a last axis over their bytes.
+_STORED_AS_BYTES = (
+    *("int1", "int2", "int4", "uint1", "uint2", "uint4", "complex128"),
+    *("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"),
+    *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"),
+)
+_DTYPE_NAMES = {*_STORED_AS_BYTES, *(dtype.name for dtype in DTYPES.values())}
+_KEY_WORDS = {"threefry2x32": 2, "rbg": 4, "unsafe_rbg": 4}
+
+
+def save(path: PathLike, tree: Any) -> None:
+    """Writes `tree` to one safetensors file, atomically: a failure leaves `path` as it was.
+
+    Args:
+      path: The file to create or replace.
+      tree: Dictionaries (with str or int keys), lists and tuples, of flytes, JAX or NumPy arrays,
+        PRNG keys, bool, int, float, str and None. For other pytrees, such as an optax state, save
+        `jax.tree.leaves(tree)`.
+    """
+    write_tree(path, tree)
+
+
+def load(path: PathLike) -> Any:
+    """Returns the tree that `save` wrote to `path`, with its arrays on the default device.
+
+    While `jax_enable_x64` is off, 64-bit arrays stay NumPy arrays, because JAX would narrow them.
+    6-bit floats always do.
+
+    Raises:
+      ValueError: The file is truncated, corrupt, not written by `save`, or of a newer version.
+    """
+    with open_tensors(path) as file:
+        reader = TreeReader(file)
+        return reader.tree(lambda node: jax.tree.map(_to_device, reader.leaf(node)))
+
+
+def write_tree(path: PathLike, tree: Any, origin: Any = None) -> None:
+    """`save`, with a record of the checkpoint that `tree` was converted from."""
+    tensors: dict[str, np.ndarray] = {}
+    manifest = {
+        "version": _VERSION,
+        "tree": to_json(tree, functools.partial(_leaf_to_json, tensors)),
+        "tensors": {name: _record(tensor) for name, tensor in tensors.items()},
+        "origin": origin,
+    }
+    text = json.dumps(manifest, separators=(",", ":"))
+    storable = {name: _storable(tensor) for name, tensor in tensors.items()}
+    write_tensors(path, storable, {METADATA_KEY: _seal(text.removeprefix("{"))})
+
+
+def holds_tree(file: TensorFile) -> bool:
+    return METADATA_KEY in file.metadata
+
+
+class TreeReader:
+    """Reads a saved tree, one leaf at a time, and checks all that it reads."""
+
+    def __init__(self, file: TensorFile) -> None:
+        self._file = file
+        match _manifest(file):
+            case {"version": 1, "tree": tree, "tensors": dict(records), "origin": origin}:
+                self._tree, self._unread, self.origin = tree, records, origin
+            case _:
+                raise CorruptError("its manifest is incomplete")
+        if strays := self._unread.keys() ^ file.sizes.keys():
+            raise CorruptError(f"only one of its header and its manifest lists {min(strays)!r}")
+
+    def tree(self, on_leaf: Callable[[Any], Any]) -> Any:
+        """Returns the tree, with `on_leaf(node)` in the place of each array."""
+        return from_json(self._tree, on_leaf)
+
+    def leaf(self, node: Any) -> FlyteArray | np.ndarray | jax.Array:
+        match node:
+            case {"array": name}:
+                return self._tensor(name)
+            case {"flyte": str(format), "planes": list(names)} if format in FORMATS:
+                planes = list(map(self._tensor, names))
+                if _are_planes(planes, FORMATS[format]):
+                    return FlyteArray(FORMATS[format], planes)
+            case {"key": name, "impl": str(impl)} if impl in _KEY_WORDS:
+                words = self._tensor(name)
+                if words.dtype == np.uint32 and words.shape[-1:] == (_KEY_WORDS[impl],):
+                    return jax.random.wrap_key_data(jnp.asarray(words), impl=impl)
+        raise CorruptError(f"its tree has the invalid entry {reprlib.repr(node)}")
+
+    def _tensor(self, name: Any) -> np.ndarray:
+        # Once only, or a small file could fill memory by naming one tensor many times.
+        if not isinstance(name, str) or name not in self._unread:
+            raise CorruptError(f"tensor {reprlib.repr(name)} is missing or used twice")
+        record, tensor = self._unread.pop(name), self._file.read(name)
+        match record:
+            case {"dtype": dtype} if dtype in _STORED_AS_BYTES:
+                if tensor.dtype == np.uint8 and tensor.shape[-1:] == (jnp.dtype(dtype).itemsize,):
+                    tensor = tensor.view(dtype)[..., 0]
+        if _record(tensor) != record:
+            raise CorruptError(f"tensor {name!r} does not match its checksum, type or shape")
+        return tensor
+
+
+def _manifest(file: TensorFile) -> Any:
+    if not holds_tree(file):
+        raise ValueError(
+            f"{file.path} is an ordinary safetensors file, not one that flyte-jax wrote. Read it "
+            "with the safetensors library, or run `python -m flyte_jax convert` on it."
+        )
+    text = file.metadata[METADATA_KEY]
+    try:
+        manifest = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CorruptError(f"its manifest is not valid JSON ({error})") from None
+
+    match manifest:  # The version comes first, because a later one may change any other rule.
+        case {"version": int(version)} if version > _VERSION:
+            raise ValueError(
+                f"{file.path} has format version {version}, which is newer than the version "
+                f"{_VERSION} that this release reads. Upgrade flyte-jax."
+            )
+    if text != _seal(text.partition(",")[2]):
+        raise CorruptError("its manifest does not match its checksum")
+    return manifest
+
+
+def _seal(rest: str) -> str:
+    """Opens a JSON object with the checksum of the `rest` of its text."""
+    return f'{{"crc32":"{_crc(rest.encode())}",{rest}'
+
+
+def _leaf_to_json(tensors: dict[str, np.ndarray], leaf: Any, keys: Keys) -> Any:
+    """Returns the manifest's entry for `leaf`, and adds its data to `tensors`."""
+
+    def add(array: Any, *suffix: str) -> str:
+        if array.dtype.name not in _DTYPE_NAMES:
+            raise TypeError(
+                f"Cannot save {place(keys)}, an array of type {array.dtype}. Cast it to a type "
+                "that JAX has, or view it as uint8."
+            )
+        name = "/" + "/".join(map(_escape, (*keys, *suffix)))
+        # The library writes an array's memory as it lies, whatever its strides.
+        tensors[name] = np.asarray(array, jnp.dtype(array.dtype.name), order="C")
+        return name
+
+    if isinstance(leaf, FlyteArray):
+        planes, _ = unpack(leaf)
+        if not _are_planes(planes, leaf.format):
+            shapes = [plane.shape for plane in planes]
+            raise ValueError(f"The planes of {place(keys)} have {shapes=}. Reshape them alike.")
+        return {
+            "flyte": leaf.format.name,
+            "planes": list(map(add, planes, leaf.format.plane_names)),
+        }
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if (impl := str(jax.random.key_impl(leaf))) not in _KEY_WORDS:
+            raise TypeError(f"Cannot save {place(keys)}, a {impl} key. Save jax.random.key_data.")
+        return {"key": add(jax.random.key_data(leaf)), "impl": impl}
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic) and not np.ma.isMaskedArray(leaf):
+        return {"array": add(leaf)}
+    raise TypeError(
+        f"Cannot save {place(keys)}, of type {type(leaf).__name__}: it would not load as the same "
+        "type. Use a plain dict, list, tuple or array. For any other pytree, such as an optax "
+        "state, save jax.tree.leaves(state) and rebuild it with jax.tree.unflatten."
+    )
+
+
+def _escape(key: str | int) -> str:
+    """Keeps the names of different paths apart, and within UTF-8."""
+    return re.sub("[%/\ud800-\udfff]", lambda match: f"%{ord(match[0]):X}", str(key))
+
+
+def _are_planes(planes: Sequence[Any], format: Format) -> bool:
+    dtypes = tuple(plane.dtype for plane in planes)
+    return dtypes == format.plane_dtypes and len({plane.shape for plane in planes}) == 1
+
+
+def _record(tensor: np.ndarray) -> dict[str, Any]:
+    crc = _crc(tensor.reshape(-1).view(np.uint8).data)
+    return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "crc32": crc}
+
+
+def _crc(data: bytes | memoryview) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def _storable(tensor: np.ndarray) -> np.ndarray:
+    return tensor[..., None].view(np.uint8) if tensor.dtype.name in _STORED_AS_BYTES else tensor
+
+
+def _to_device(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        would_narrow = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
+        if would_narrow or array.dtype.name.startswith("float6"):  # jax 0.10 cannot place these.
+            return array
+    return jax.device_put(array)

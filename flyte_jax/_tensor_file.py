@@ -1,0 +1,166 @@
+"""Ordinary safetensors files: atomic writes, and reads that say what is wrong with a file."""
+
+import contextlib
+import itertools
+import math
+import os
+import reprlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+PathLike = str | os.PathLike[str]
+
+_MAX_HEADER_BYTES = 100_000_000  # The library enforces it, but does not name it in its errors.
+_FETCH_AGAIN = "Copy or download it again."
+
+DTYPES = {
+    code: jnp.dtype(name)
+    for code, name in {
+        "BOOL": "bool",
+        **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+        **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+        **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+        "BF16": "bfloat16",
+        "C64": "complex64",
+        "F8_E4M3": "float8_e4m3fn",
+        "F8_E4M3FNUZ": "float8_e4m3fnuz",
+        "F8_E5M2": "float8_e5m2",
+        "F8_E5M2FNUZ": "float8_e5m2fnuz",
+        "F8_E8M0": "float8_e8m0fnu",
+    }.items()
+}
+
+_LOOKALIKES = {
+    b"PK\x03\x04": "It is a zip archive, such as a PyTorch or .npz file. Export it as safetensors.",
+    b"version h": "It is a Git LFS pointer. Fetch the file itself with `git lfs pull`.",
+    b"<": "It looks like a web page. Download the file that the page links to.",
+    b"{": "It looks like JSON. If it is a checkpoint's index, name one shard at a time.",
+}
+
+
+class CorruptError(Exception):
+    """Raised inside `open_tensors`, which adds the file's name and the remedy."""
+
+
+class TensorFile:
+    """An open file, whose tensors are read one at a time."""
+
+    def __init__(self, path: PathLike, stream: BinaryIO, handle: Any) -> None:
+        self.path = path
+        self.metadata: dict[str, str] = handle.metadata() or {}
+        self._stream, self._handle = stream, handle
+        self.sizes = {name: self._nbytes(name) for name in handle.offset_keys()}
+        # The library has checked that the tensors fill the end of the file without gaps.
+        start = os.fstat(stream.fileno()).st_size - sum(self.sizes.values())
+        offsets = itertools.accumulate(self.sizes.values(), initial=start)
+        self._offsets = dict(zip(self.sizes, offsets, strict=False))
+
+    def read(self, name: str) -> np.ndarray:
+        dtype, shape = self._spec(name)
+        if not dtype.name.startswith("float8"):
+            return self._handle.get_tensor(name)
+        # The library writes 8-bit floats, but cannot read them into NumPy.
+        self._stream.seek(self._offsets[name])
+        return np.frombuffer(self._stream.read(self.sizes[name]), dtype).reshape(shape)
+
+    def _nbytes(self, name: str) -> int:
+        dtype, shape = self._spec(name)
+        return dtype.itemsize * math.prod(shape)
+
+    def _spec(self, name: str) -> tuple[np.dtype, list[int]]:
+        tensor = self._handle.get_slice(name)
+        code, shape = tensor.get_dtype(), tensor.get_shape()
+        if code not in DTYPES:
+            raise ValueError(
+                f"Tensor {name!r} of {self.path} has the packed type {code}, which NumPy cannot "
+                "hold. Store its bytes as U8."
+            )
+        if len(shape) > 64 or math.prod(filter(None, shape)) >= 2**60:
+            raise CorruptError(f"tensor {name!r} has the impossible shape {reprlib.repr(shape)}")
+        return DTYPES[code], shape
+
+
+@contextlib.contextmanager
+def open_tensors(path: PathLike) -> Iterator[TensorFile]:
+    """Opens a safetensors file. Damage found inside the `with` block becomes a ValueError."""
+    _check_regular(path)
+    with open(path, "rb") as stream:
+        try:
+            # A memory map would keep each tensor resident after its use.
+            with safetensors.safe_open(path, "numpy", backend="pread") as handle:
+                yield TensorFile(path, stream, handle)
+        except SafetensorError as error:
+            raise ValueError(f"{path} {_diagnose(stream, error)}") from None
+        except CorruptError as error:
+            raise ValueError(f"{path} is corrupt: {error}. {_FETCH_AGAIN}") from None
+
+
+def write_tensors(path: PathLike, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """Replaces `path` in one step with a file of `tensors`, which must be C-contiguous."""
+    check_writable(path)
+    target = Path(os.path.realpath(path))  # A symbolic link stays one.
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".flyte-jax-") as folder:
+        draft, ordinary = Path(folder, "draft"), Path(folder, "ordinary")
+        try:
+            safetensors.numpy.save_file(tensors, draft, metadata or None)
+        except SafetensorError as error:
+            if "header too large" in str(error):
+                raise ValueError(
+                    f"The header of {path} would pass the limit of {_MAX_HEADER_BYTES:,} bytes. "
+                    "Put long lists and texts in arrays, or split the tree among files."
+                ) from None
+            raise OSError(f"Could not write {path}, which is unchanged ({error}).") from None
+        with open(draft, "rb+") as stream:  # Or a power cut could leave the name without the data.
+            os.fsync(stream.fileno())
+        ordinary.touch()  # Shows the umask's mode. The library's files are for their owner alone.
+        shutil.copymode(target if target.exists() else ordinary, draft)
+        draft.replace(target)
+
+
+def check_writable(path: PathLike) -> None:
+    _check_regular(path)
+    folder = Path(os.path.realpath(path)).parent
+    if not folder.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {folder}. Create it.")
+    for needed in folder, path:  # A rename would ignore the file's own protection.
+        if os.path.exists(needed) and not os.access(needed, os.W_OK):
+            raise PermissionError(f"Cannot write {path}: {needed} is read-only. Write elsewhere.")
+
+
+def _check_regular(path: PathLike) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"{path} is a folder, a pipe or a device. Name a .safetensors file.")
+
+
+def _diagnose(stream: BinaryIO, error: SafetensorError) -> str:
+    """Says why the library refused a file, as the rest of a sentence that starts with its name."""
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    start = stream.read(9)  # The header's length, and its first byte.
+    header_bytes = int.from_bytes(start[:8], "little")
+
+    if size > 8 and not start.endswith(b"{"):
+        hints = (hint for magic, hint in _LOOKALIKES.items() if start.startswith(magic))
+        hint = next(hints, f"It starts with {start!r}. Unpack it, or export it as safetensors.")
+        return f"is not a safetensors file. {hint}"
+    if size > 8 and header_bytes > _MAX_HEADER_BYTES:
+        return (
+            f"is corrupt: it claims a header of {header_bytes:,} bytes, but the limit is "
+            f"{_MAX_HEADER_BYTES:,}. {_FETCH_AGAIN}"
+        )
+    if size < 8 + header_bytes:
+        return f"is truncated: it ends inside its header, after {size:,} bytes. {_FETCH_AGAIN}"
+    if "not fully covered" in str(error):
+        return (
+            f"is truncated or has extra bytes: its size, {size:,} bytes, is not what its header "
+            f"says. {_FETCH_AGAIN}"
+        )
+    return f"is corrupt ({error}). {_FETCH_AGAIN}"
