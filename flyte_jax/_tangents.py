@@ -2,36 +2,47 @@
 
 A bitcast has a zero derivative. Wherever one lies on a differentiated path, the tangent must either
 be carried past it or refused.
+
+They are primitives because, before JAX 0.12, differentiating a `scan` discards the `custom_jvp`
+rules in its body, and a second derivative would then be silently zero.
 """
 
-import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
-from jax.custom_derivatives import SymbolicZero
-from jax.typing import ArrayLike
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 
-@jax.custom_jvp
-def with_tangent_of(value: jax.Array, source: ArrayLike) -> jax.Array:
+def with_tangent_of(value: jax.Array, source: jax.Array) -> jax.Array:
     """Returns `value`, which is differentiated as if it were `source`. `source` is never read."""
-    return value
+    # The sum makes `source` vary over the same mesh axes as `value`.
+    return _with_tangent_of_p.bind(value, source.astype(value.dtype) + jnp.zeros_like(value))
 
 
-@with_tangent_of.defjvp
-def _carry(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    value = with_tangent_of(*primals)  # Again, so that higher derivatives find the rule too.
-    return value, tangents[1].astype(value.dtype)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def refuse_tangents(tree: Any, message: str) -> Any:
     """Returns `tree`. Differentiating any of its leaves raises a TypeError with `message`."""
-    return tree
+    return jax.tree.map(lambda leaf: _refuse_tangent_p.bind(leaf, message=message), tree)
 
 
-@functools.partial(refuse_tangents.defjvp, symbolic_zeros=True)
-def _refuse(message: str, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    if not all(isinstance(tangent, SymbolicZero) for tangent in jax.tree.leaves(tangents)):
-        raise TypeError(message)
-    return refuse_tangents(primals[0], message), tangents[0]
+def _identity(name: str) -> Primitive:
+    """Returns a primitive whose result is its first operand, and which compiles to nothing."""
+    primitive = Primitive(name)
+    primitive.def_impl(lambda first, *_, **__: first)
+    primitive.def_abstract_eval(lambda first, *_, **__: first)
+    mlir.register_lowering(primitive, lambda context, first, *_, **__: [first])
+    return primitive
+
+
+def _raise(*_: Any, message: str) -> NoReturn:
+    raise TypeError(message)
+
+
+_with_tangent_of_p = _identity("with_tangent_of")
+ad.defjvp(_with_tangent_of_p, None, lambda tangent, *_: tangent)
+batching.defbroadcasting(_with_tangent_of_p)
+
+_refuse_tangent_p = _identity("refuse_tangent")
+ad.defjvp(_refuse_tangent_p, _raise)
+batching.defvectorized(_refuse_tangent_p)
