@@ -74,6 +74,8 @@ def from_bytes(data: bytes, format: Format | str, shape: int | Sequence[int]) ->
     """The inverse of `to_bytes`."""
     format = as_format(format)
     shape = tuple(np.ravel(shape).tolist())
+    if not all(isinstance(length, int) for length in shape):
+        raise TypeError(f"{shape=} is not a shape. Give the lengths as integers.")
     if any(length < 0 for length in shape):
         raise ValueError(f"{shape=} has a negative length. Give the length of every axis.")
     stored, size = np.frombuffer(data, np.uint8), math.prod(shape)

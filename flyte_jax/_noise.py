@@ -24,11 +24,15 @@ class Seed(NamedTuple):
     salt: jax.Array
 
 
-def seeds(key: jax.Array | None, count: int) -> list[Seed]:
-    """Returns a seed for each of `count` arrays. Splitting `key` would cost a kernel for each."""
+def checked_key(key: jax.Array | None) -> jax.Array:
     if key is None:
         raise ValueError("Stochastic rounding got key=None. Pass one from jax.random.key.")
-    words = tuple(jax.random.bits(key, (2,), jnp.uint32))
+    return key
+
+
+def seeds(key: jax.Array | None, count: int) -> list[Seed]:
+    """Returns a seed for each of `count` arrays. Splitting `key` would cost a kernel for each."""
+    words = tuple(jax.random.bits(checked_key(key), (2,), jnp.uint32))
     salts = list(np.arange(count, dtype=np.uint32) * _MIX_1)
     # The barrier keeps the words scalars: XLA merges kernels that read the same array, and a merged
     # kernel needs the gradients of all its leaves in memory at once. It also keeps the salts out of

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from flyte_jax._array import is_flyte
 from flyte_jax._formats import Format, as_format
-from flyte_jax._noise import seeds
+from flyte_jax._noise import checked_key, seeds
 from flyte_jax._rounding import round_to_flyte
 from flyte_jax._trees import decode_tree, encode_tree
 
@@ -44,7 +44,7 @@ def compress_state(
     """
     import optax  # Here, because it brings in absl's flags and slows `import flyte_jax`.
 
-    format = as_format(format)
+    format, key = as_format(format), checked_key(key)
     transform = optax.with_extra_args_support(transform)
 
     def shrinks(_: Any, leaf: jax.Array) -> bool:
@@ -75,22 +75,33 @@ def apply_updates(params: Any, updates: Any, *, key: jax.Array) -> Any:
       updates: Ordinary arrays in the same places. None leaves a parameter as it is.
       key: A fresh key for each step, such as `jax.random.fold_in(key, step)`.
     """
+    return _round_like(params, jax.tree.map(_add, decode_tree(params), updates), key)
 
-    def add(param: jax.Array, update: jax.Array | None) -> jax.Array:
-        if update is None:
-            return param
-        dtype = jnp.result_type(param)
-        with jax.numpy_dtype_promotion("standard"):
-            return jnp.add(param, update).astype(dtype)
 
-    return _round_like(params, jax.tree.map(add, decode_tree(params), updates), key)
+def _add(param: jax.Array, update: jax.Array | None) -> jax.Array:
+    if update is None:
+        return param
+    if is_flyte(update):
+        raise TypeError(
+            f"Updates are ordinary arrays, but got {update}. Take gradients with fj.grad, or pass "
+            "fj.decode_tree(updates)."
+        )
+    with jax.numpy_dtype_promotion("standard"):
+        total = jnp.add(param, update)
+    if total.shape != jnp.shape(param):
+        raise ValueError(
+            f"An update of shape {jnp.shape(update)} would reshape its parameter, of shape "
+            f"{jnp.shape(param)}. Reduce per-example gradients over their batch axis first."
+        )
+    return total.astype(jnp.result_type(param))
 
 
 def _round_like(old: Any, new: Any, key: jax.Array) -> Any:
     """Returns `new`, rounded stochastically to a flyte wherever `old` has one."""
-    leaves, structure = jax.tree.flatten(old, is_leaf=is_flyte)
-    values = structure.flatten_up_to(new)
-    return structure.unflatten(
-        round_to_flyte(value, leaf.format, "stochastic", seed) if is_flyte(leaf) else value
-        for leaf, value, seed in zip(leaves, values, seeds(key, len(leaves)), strict=True)
-    )
+    unused_seeds = iter(seeds(key, len(jax.tree.leaves(old, is_leaf=is_flyte))))
+
+    def round_leaf(leaf: Any, value: Any) -> Any:
+        seed = next(unused_seeds)
+        return round_to_flyte(value, leaf.format, "stochastic", seed) if is_flyte(leaf) else value
+
+    return jax.tree.map(round_leaf, old, new, is_leaf=is_flyte)
