@@ -1,0 +1,224 @@
+"""Gradients with respect to flytes are right or raise. None is silently zero."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import flyte_jax as fj
+from tests import oracle
+
+RAW, X = np.random.default_rng(0).normal(size=(2, 4, 3)).astype(np.float32)
+W = oracle.round_to(RAW, fj.flyte24)
+
+
+def assert_close(actual, expected):
+    chex.assert_type(actual, jnp.float32)
+    chex.assert_shape(actual, np.shape(expected))
+    chex.assert_trees_all_close(oracle.widen(actual), expected, rtol=1e-5, atol=1e-6)
+
+
+def loss(w, x):
+    """Its derivatives are w²x by w, and w³/3 by x."""
+    return jnp.sum(fj.decode(w) ** 3 * x) / 3
+
+
+def scanned(w, x):
+    return lax.scan(lambda total, row: (total + loss(*row), None), 0.0, (w, x))[0]
+
+
+def carried(w, x):
+    return lax.scan(lambda w, _: (w, loss(w, x) / 2), w, length=2)[1].sum()
+
+
+SAME_LOSS = {
+    "plain": loss,
+    "jit": jax.jit(loss),
+    "vmap": lambda w, x: jax.vmap(loss, in_axes=1)(w, x).sum(),
+    "scan over": scanned,
+    "scan carry": carried,
+    "remat": jax.checkpoint(loss),
+    "remat of scan": jax.checkpoint(scanned),
+    "cond": lambda w, x: lax.cond(x[0, 0] < 9, loss, lambda w, x: 0.0, w, x),
+    "transposed": lambda w, x: loss(w.T, x.T),
+    "reshaped": lambda w, x: loss(w.reshape(2, 2, 3).mT, x.reshape(2, 2, 3).mT),
+    "sliced": lambda w, x: loss(w[0], x[0]) + loss(w[1:], x[1:]),
+}
+each_way = pytest.mark.parametrize("fun", SAME_LOSS.values(), ids=SAME_LOSS)
+
+
+@pytest.fixture
+def w():
+    return fj.encode(RAW, fj.flyte24)
+
+
+@each_way
+def test_gradients_through(fun, w):
+    value, (by_w, by_x) = jax.jit(fj.value_and_grad(fun, argnums=(0, 1)))(w, X)
+    assert_close(value, np.sum(W**3 * X) / 3)
+    assert_close(by_w, W**2 * X)
+    assert_close(by_x, W**3 / 3)
+
+
+@each_way
+def test_jax_grad_works_beside_a_frozen_flyte(fun):
+    # flyte16 is the hard case: JAX could differentiate its only plane.
+    by_x = jax.jit(jax.grad(fun, argnums=1))(fj.encode(RAW, fj.flyte16), X)
+    assert_close(by_x, oracle.round_to(RAW, fj.flyte16) ** 3 / 3)
+
+
+@each_way
+def test_jax_grad_of_a_flyte16_points_to_fj_grad(fun):
+    with pytest.raises(TypeError, match=r"fj\.grad"):
+        jax.jit(jax.grad(fun)).trace(fj.encode(RAW, fj.flyte16), X)
+
+
+@pytest.mark.parametrize("format", ["flyte16", *oracle.WIDE])
+def test_gradients_have_the_decoded_type(format, x64):
+    x = X.astype(oracle.dtype(format))
+    gradient = jax.jit(fj.grad(loss))(fj.encode(RAW, format), x)
+    chex.assert_type(gradient, x.dtype)
+    expected = oracle.round_to(RAW, format) ** 2 * x
+    chex.assert_trees_all_close(oracle.widen(gradient), expected, rtol=8 * np.finfo(x.dtype).eps)
+
+
+@pytest.mark.parametrize("format", oracle.NARROW)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_a_thousand_uses_sum_to_a_thousand(format, dtype):
+    def total(w):
+        return lax.scan(lambda s, _: (s + jnp.float32(w.astype(dtype)), None), 0.0, length=1000)[0]
+
+    assert_close(jax.jit(fj.grad(total))(fj.encode(1.0, format)), 1000.0)
+
+
+def test_repeated_indices_add_up(w):
+    ids = np.array([0, 2, 2] * 300)
+    gradient = jax.jit(fj.grad(lambda w: fj.decode(w[ids]).sum()))(w)
+    assert_close(gradient, np.outer([300, 0, 600, 0], np.ones(3)))
+
+
+def test_per_example_and_per_weight_gradients(w):
+    assert_close(jax.vmap(fj.grad(loss), (None, 0))(w[0], X), W[0] ** 2 * X)
+    assert_close(jax.vmap(fj.grad(loss))(w, X), W**2 * X)
+
+
+def test_trees_argnums_keywords_and_aux(w):
+    def fun(label, params, *, scale):
+        return scale * loss(params["w"], params["x"]), (label, params["w"])
+
+    params = {"w": w, "x": X, "unused": w}
+    grads, (label, returned) = fj.grad(fun, argnums=-1, has_aux=True)(7, params, scale=2.0)
+    assert_close(grads["w"], 2 * W**2 * X)
+    assert_close(grads["x"], 2 * W**3 / 3)
+    assert_close(grads["unused"], 0 * W)
+    assert label == 7
+    chex.assert_trees_all_equal(returned, w)
+
+
+def test_stop_gradient_freezes_a_flyte(w):
+    assert_close(fj.grad(lambda w: loss(w, X) + loss(lax.stop_gradient(w), X))(w), W**2 * X)
+    w16 = fj.encode(RAW, fj.flyte16)
+    grads = jax.grad(lambda pair: loss(lax.stop_gradient(pair[0]), pair[1]))((w16, X))
+    assert_close(grads[1], oracle.round_to(RAW, fj.flyte16) ** 3 / 3)
+
+
+def test_the_tap_takes_no_memory():
+    w = jax.eval_shape(lambda: fj.encode(jnp.zeros((512, 512)), fj.flyte24))
+    gradient = jax.jit(fj.grad(lambda w: jnp.sum(fj.decode(w) ** 2)))
+    assert gradient.lower(w).compile().memory_analysis().temp_size_in_bytes < w.size
+
+
+@pytest.mark.parametrize("name", ["plain", "vmap", "scan over", "scan carry", "remat of scan"])
+def test_second_derivatives(name, w):
+    fun = SAME_LOSS[name]
+
+    @jax.jit
+    def derivatives(w, x):
+        return (
+            fj.grad(lambda w: fj.grad(fun)(w, x).sum())(w),
+            fj.grad(lambda w: jax.grad(fun, argnums=1)(w, x).sum())(w),
+            fj.grad(lambda w: jax.jvp(lambda x: fun(w, x), (x,), (x,))[1])(w),
+            jax.jvp(lambda x: fj.grad(fun)(w, x), (x,), (x,))[1],
+        )
+
+    expected = (2 * W * X, W**2, W**2 * X, W**2 * X)
+    for actual, right in zip(derivatives(w, X), expected, strict=True):
+        assert_close(actual, right)
+
+
+@pytest.mark.parametrize("name", ["plain", "scan over", "remat of scan"])
+def test_jax_grad_of_a_gradient_raises_too(name):
+    def by_x(w):
+        return jax.grad(SAME_LOSS[name], argnums=1)(w, X).sum()
+
+    with pytest.raises(TypeError, match=r"fj\.grad"):
+        jax.jit(jax.grad(by_x)).trace(fj.encode(RAW, fj.flyte16))
+
+
+def test_nested_gradients_keep_their_variables_apart(w):
+    def inner_gradient(outer):
+        return fj.grad(lambda inner: loss(inner, fj.decode(outer)))(outer).sum()
+
+    assert_close(fj.grad(inner_gradient)(w), 3 * W**2)
+
+
+def test_jax_grad_of_a_flyte24_raises(w):
+    with pytest.raises(TypeError, match="int8"):
+        jax.grad(loss)(w, X)
+    with pytest.raises(TypeError, match=r"fj\.grad"):
+        jax.grad(loss, allow_int=True)(w, X)
+    with pytest.raises(TypeError, match=r"fj\.grad"):
+        jax.vjp(loss, w, X)
+
+
+def test_allow_int_gives_no_usable_zero_for_a_wide_flyte(x64):
+    gradient = jax.grad(loss, allow_int=True)(fj.encode(RAW, fj.flyte40), W)
+    with pytest.raises(TypeError, match=r"fj\.grad"):
+        fj.decode(gradient)
+
+
+def test_forward_mode_on_a_flyte_raises():
+    w = fj.encode(RAW, fj.flyte16)
+    with pytest.raises(TypeError, match=r"fj\.grad"):
+        jax.jvp(fj.decode, (w,), (w,))
+    with pytest.raises(TypeError, match=r"fj\.grad"):
+        jax.jacfwd(lambda w: fj.grad(loss)(w, X))(w)
+
+
+def test_a_flyte_in_aux_cannot_lose_an_outer_gradient(w):
+    def through_aux(w):
+        return loss(fj.grad(lambda w: (loss(w, X), w), has_aux=True)(w)[1], X)
+
+    with pytest.raises(TypeError, match=r"auxiliary.*fj\.decode"):
+        fj.grad(through_aux)(w)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_encoding_refuses_a_gradient(wrap):
+    with pytest.raises(TypeError, match=r"fj\.round_to"):
+        jax.grad(wrap(lambda x: fj.decode(fj.encode(x, fj.flyte24)).sum()))(X)
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "truncate", "stochastic"])
+def test_round_to_is_straight_through(rounding):
+    def round_to(x):
+        return fj.round_to(x, fj.flyte16, rounding, jax.random.key(0))
+
+    def cubes(x):
+        return lax.map(lambda row: round_to(row) ** 3, x).sum() / 3
+
+    @jax.jit
+    def derivatives(x):
+        return lax.map(round_to, x), *jax.jvp(jax.grad(jax.checkpoint(cubes)), (x,), (x,))
+
+    rounded, first, second = derivatives(X)
+    assert_close(first, oracle.widen(rounded) ** 2)
+    assert_close(second, 2 * oracle.widen(rounded) * X)
+
+
+def test_round_to_gives_the_gradient_the_type_of_its_input():
+    x = jnp.array([1, jnp.inf], jnp.bfloat16)
+    gradient = jax.vmap(jax.grad(lambda x: fj.round_to(x, fj.flyte24)))(x)
+    chex.assert_trees_all_equal(gradient, jnp.ones_like(x), strict=True)
