@@ -4,11 +4,14 @@ from flyte_jax._array import FlyteArray
 from flyte_jax._autodiff import grad, value_and_grad
 from flyte_jax._codec import decode, encode, from_bytes, round_to, to_bytes
 from flyte_jax._formats import flyte16, flyte24, flyte40, flyte48, flyte56
+from flyte_jax._matmul import explain, matmul
 from flyte_jax._optim import apply_updates, compress_state
 from flyte_jax._storage import load, save
 from flyte_jax._trees import decode_tree, encode_tree
+from pallas_kernels.gemm.config import Config
 
 __all__ = [
+    "Config",
     "FlyteArray",
     "apply_updates",
     "compress_state",
@@ -16,6 +19,7 @@ __all__ = [
     "decode_tree",
     "encode",
     "encode_tree",
+    "explain",
     "flyte16",
     "flyte24",
     "flyte40",
@@ -24,6 +28,7 @@ __all__ = [
     "from_bytes",
     "grad",
     "load",
+    "matmul",
     "round_to",
     "save",
     "to_bytes",

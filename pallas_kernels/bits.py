@@ -1,6 +1,6 @@
 """Plane arithmetic: from IEEE bits to the planes of a flyte, and back.
 
-Only bitcasts and integer operations appear here. XLA flushes subnormals in float arithmetic, and
+Values are moved by bitcasts and integer operations. XLA flushes subnormals in float arithmetic, and
 on a GPU it deletes a conversion to bfloat16 that is followed by one back.
 """
 
@@ -51,3 +51,22 @@ def cut(bits: jax.Array, dtypes: Sequence[DTypeLike]) -> Planes:
         shift -= 8 * jnp.dtype(dtype).itemsize
         planes.append((bits >> shift).astype(dtype))
     return tuple(planes)
+
+
+def split(planes: Sequence[jax.Array]) -> Planes:
+    """Returns the bfloat16 terms that tensor cores multiply: the nearest value, and the residual.
+
+    Their sum is a flyte24 exactly, and a float32 to 17 bits. bfloat16 needs no residual.
+    """
+    hi = planes[0].astype(jnp.bfloat16)
+    if len(planes) == 1 and planes[0].dtype == jnp.bfloat16:
+        return (hi,)
+    return hi, (join(planes) - join([hi])).astype(jnp.bfloat16)
+
+
+def add_cross_terms(leading: jax.Array, cross: jax.Array) -> jax.Array:
+    """Completes a product of split values. `cross` sums the products that involve a residual.
+
+    An infinity has no residual and makes `cross` NaN, while `leading` is then right by itself.
+    """
+    return leading + jnp.where(jnp.abs(cross) < jnp.inf, cross, 0)

@@ -1,0 +1,150 @@
+"""`matmul` and `explain`: from what `jnp.matmul` accepts to a product of matrices of planes."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from flyte_jax import _sharding
+from flyte_jax._array import FlyteArray, transpose_source, unpack
+from flyte_jax._formats import check_x64
+from flyte_jax._product import Factor, product
+from pallas_kernels import hardware
+from pallas_kernels.gemm import dispatch
+from pallas_kernels.gemm.config import Config, Strategy
+from pallas_kernels.gemm.dispatch import Explanation, Implementation, Precision, Request
+from pallas_kernels.gemm.problem import Matrix, Problem
+
+
+def matmul(
+    a: FlyteArray | ArrayLike,
+    b: FlyteArray | ArrayLike,
+    *,
+    precision: Precision = "high",
+    out_dtype: DTypeLike | None = None,
+    strategy: Strategy | None = None,
+    implementation: Implementation | None = None,
+    config: Config | None = None,
+) -> jax.Array:
+    """Returns `a @ b` for flytes and ordinary floats, with the shapes of `jnp.matmul`.
+
+    A strategy, implementation or config that is named either runs or raises.
+
+    Args:
+      a: The left operand.
+      b: The right operand.
+      precision: "high" has a relative error of at most 5e-6, or 1e-5 with a float32 operand.
+        "highest" is float32 arithmetic on the decoded values.
+      out_dtype: The type of the result. By default it is that of the sums: float32, or float64 if
+        an operand decodes to it.
+      strategy: Where the kernel converts each operand, such as "kern_a_pack_b".
+      implementation: "mosaic_gpu" or "xla". None picks the fastest that applies.
+      config: The kernel's parameters, from `explain` or the tuner.
+    """
+    request = Request(precision, implementation, strategy, config)
+    return _matmul(_factor(a, "a"), _factor(b, "b"), _check_out_dtype(out_dtype), request)
+
+
+def explain(
+    a: FlyteArray | ArrayLike | jax.ShapeDtypeStruct,
+    b: FlyteArray | ArrayLike | jax.ShapeDtypeStruct,
+    *,
+    precision: Precision = "high",
+    out_dtype: DTypeLike | None = None,
+    strategy: Strategy | None = None,
+    implementation: Implementation | None = None,
+    config: Config | None = None,
+) -> Explanation:
+    """Says what `matmul` runs on each device for these arguments, and why, or raises as it would.
+
+    The result has `implementation`, `strategy`, `config`, `smem_bytes` and `reason`. Only shapes,
+    types and shardings are read, so the operands may be tracers or come from `jax.eval_shape`.
+    """
+    request = Request(precision, implementation, strategy, config)
+    out_dtype = _check_out_dtype(out_dtype)
+    gpu = None if _placed_on_cpu(a, b) else hardware.find_gpu()
+    x, y = (_factor(*pair).matrix for pair in ((a, "a"), (b, "b")))
+    x, y = (factor.matrix for factor in jax.eval_shape(_align, Factor(x), Factor(y)))
+    x, y, note = _sharding.local_types(x, y)
+    x, y = jax.eval_shape(lambda x, y: dispatch.fold_batch(x, y)[:2], x, y)
+    choice = dispatch.choose(Problem.of(x, y, out_dtype or Problem.of(x, y).sum_dtype), request, gpu)
+    return dataclasses.replace(choice, reason=choice.reason + note)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _matmul(a: Factor, b: Factor, out_dtype: np.dtype | None, request: Request) -> jax.Array:
+    vector_axes = [axis for axis, x in ((-2, a), (-1, b)) if x.matrix.planes[0].ndim == 1]
+    a, b = _align(a, b)
+    if out_dtype is None:
+        out_dtype = Problem.of(a.matrix, b.matrix).sum_dtype
+    multiply = functools.partial(product, request=request)
+    return jnp.squeeze(_sharding.over_explicit_axes(multiply, a, b, out_dtype), vector_axes)
+
+
+def _factor(x: Any, name: str) -> Factor:
+    if isinstance(x, FlyteArray):
+        check_x64(x.format)
+        if (source := transpose_source(x)) is not None:
+            return _factor(source, name).mT
+        planes, tap = unpack(x)
+        return Factor(Matrix(planes), tap)
+    if not isinstance(x, jax.Array | jax.ShapeDtypeStruct):
+        x = np.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(
+            f"matmul multiplies flytes and real floats, but {name} has type {x.dtype}. Convert it "
+            f"first, for example with {name}.astype(jnp.float32)."
+        )
+    return Factor(Matrix((x,)))
+
+
+def _align(a: Factor, b: Factor) -> tuple[Factor, Factor]:
+    """Checks the shapes, and returns batches of matrices of one rank, in types that multiply."""
+    a_shape, b_shape = (x.matrix.shape if x.matrix.transposed else x.matrix.planes[0].shape for x in (a, b))
+    _check_shapes(a_shape, b_shape)
+    rank = max(2, len(a_shape), len(b_shape))
+
+    def expand(leaf: jax.Array) -> jax.Array:
+        if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype not in (jnp.bfloat16, jnp.float64):
+            leaf = leaf.astype(jnp.float32)
+        return jnp.expand_dims(leaf, range(rank - leaf.ndim))
+
+    a, b = jax.tree.map(expand, (a, b))
+    return a, b.mT if len(b_shape) == 1 else b
+
+
+def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
+    got = f"Cannot multiply shapes {a} and {b}"
+    if not a or not b:
+        raise ValueError(f"{got}: matmul takes no scalars. Decode the flyte and use *.")
+    if a[-1] != (k := b[-min(len(b), 2)]):
+        raise ValueError(
+            f"{got}: the contracted axes have lengths {a[-1]} and {k}, and must be equal. If the "
+            "weight is stored as (out, in), pass w.T."
+        )
+    if any(1 != i != j != 1 for i, j in zip(a[-3::-1], b[-3::-1], strict=False)):
+        raise ValueError(f"{got}: each pair of batch axes must be equal, or one of them 1.")
+
+
+def _check_out_dtype(out_dtype: DTypeLike | None) -> np.dtype | None:
+    if out_dtype is None:
+        return None
+    dtype = jnp.dtype(out_dtype)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"Got out_dtype={dtype}. Use a real floating-point type, such as float32.")
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(f"out_dtype={dtype} needs jax_enable_x64. Turn that on, or use float32.")
+    return dtype
+
+
+def _placed_on_cpu(*operands: Any) -> bool:
+    """Whether a program on these operands runs on the CPU, though the machine may have a GPU."""
+    for leaf in jax.tree.leaves(operands):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
+            return all(device.platform == "cpu" for device in leaf.devices())
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return getattr(default, "platform", default) == "cpu"

@@ -1,0 +1,154 @@
+"""The product as a JAX primitive, with its rules for derivatives and `vmap`.
+
+`custom_vjp` would not do. Under `vmap` it gives a shared weight one gradient for each example, and
+it has no forward mode. Here every rule is made of further products, so each runs on the kernels.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend as jex
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad, batching, mlir
+
+from flyte_jax import _sharding
+from pallas_kernels import hardware
+from pallas_kernels.gemm import dispatch
+from pallas_kernels.gemm.dispatch import Request
+from pallas_kernels.gemm.problem import Matrix
+
+
+class Factor(NamedTuple):
+    """An operand. Its last leaf carries its derivative: a flyte's tap, or a plain array itself."""
+
+    matrix: Matrix
+    tap: jax.Array | None = None
+
+    @property
+    def mT(self) -> "Factor":
+        return Factor(self.matrix.mT, self.tap)
+
+
+def product(a: Factor, b: Factor, out_dtype: np.dtype, request: Request) -> jax.Array:
+    """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast."""
+    leaves, tree = jax.tree.flatten((a, b))
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (a, b))
+    program = _program.trace(*types, out_dtype, request, hardware.find_gpu()).jaxpr
+    return product_p.bind(*_sharding.vary_alike(leaves), program=program, tree=tree, request=request)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _program(
+    a: Factor, b: Factor, out_dtype: np.dtype, request: Request, gpu: hardware.Gpu | None
+) -> jax.Array:
+    gemm = functools.partial(dispatch.gemm, request=request, gpu=gpu)
+    return _sharding.over_auto_axes(gemm, a.matrix, b.matrix, out_dtype)
+
+
+product_p = jex.core.Primitive("flyte_matmul")
+
+
+@product_p.def_impl
+def _evaluate(*leaves: jax.Array, **params: Any) -> jax.Array:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(product_p.bind, **params))(*leaves)
+
+
+@product_p.def_effectful_abstract_eval
+def _result_type(*types: Any, program: Any, **_: Any) -> tuple[Any, Any]:
+    (out,) = program.out_avals
+    return types[0].update(shape=out.shape, dtype=out.dtype, weak_type=False), program.effects
+
+
+def _lower(ctx: Any, *values: Any, program: Any, request: Request, **_: Any) -> Any:
+    platforms = ctx.platforms or ctx.module_context.platforms
+    is_interpreted = bool(program.effects)
+    if request.kernel and list(platforms) != ["cuda"] and not is_interpreted:
+        obstacle = f"the kernels need a Hopper GPU, and the program is for {', '.join(platforms)}"
+        raise dispatch.cannot_run(request, obstacle)
+    # The program was traced without the types that `shard_map` adds.
+    inner = ctx.replace(avals_in=program.in_avals, avals_out=program.out_avals)
+    results = mlir.lower_fun(jex.core.jaxpr_as_fun(program))(inner, *values)
+    ctx.set_tokens_out(inner.tokens_out)
+    return results
+
+
+def _batch(axis: Any, leaves: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+    if all(dim is None for dim in dims):
+        return product_p.bind(*leaves, **params), None
+    tree = params["tree"]
+    first = tree.children()[0].num_leaves
+
+    def with_batch_axis(part: slice) -> list[jax.Array]:
+        size = 1 if all(dim is None for dim in dims[part]) else axis.size
+        pairs = zip(leaves[part], dims[part], strict=True)
+        return [batching.bdim_at_front(leaf, dim, size) for leaf, dim in pairs]
+
+    a, b = tree.unflatten(with_batch_axis(slice(first)) + with_batch_axis(slice(first, None)))
+    return product(a, b, params["program"].out_avals[0].dtype, params["request"]), 0
+
+
+def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, Any]:
+    out = product_p.bind(*leaves, **params)
+    tree, request = params["tree"], _for_derivatives(params["request"])
+    a, b = tree.unflatten(leaves)
+    da, db = tangents[tree.children()[0].num_leaves - 1], tangents[-1]
+    terms = []
+    if _is_nonzero(da):
+        terms.append(product(_plain(da, a.matrix.transposed), b, out.dtype, request))
+    if _is_nonzero(db):
+        terms.append(product(a, _plain(db, b.matrix.transposed), out.dtype, request))
+    zero = ad.Zero(jax.typeof(out).to_tangent_aval())
+    return out, functools.reduce(jnp.add, terms) if terms else zero
+
+
+def _transpose(cotangent: Any, *leaves: Any, tree: Any, request: Request, **_: Any) -> list[Any]:
+    a, b = tree.unflatten(leaves)
+    g = _plain(ad.instantiate_zeros(cotangent))
+    linear, x, y = (a, g, b.mT) if ad.is_undefined_primal(leaves[0]) else (b, a.mT, g)
+    if linear.matrix.transposed:
+        x, y = y.mT, x.mT
+    (unknown,) = linear.matrix.planes
+    broadcast = [axis for axis, size in enumerate(unknown.aval.shape[:-2]) if size == 1]
+    x, y = _contract_also(x.mT, broadcast).mT, _contract_also(y, broadcast)
+    gradient = product(x, y, unknown.aval.dtype, _for_derivatives(request))
+    return [gradient if leaf is unknown else None for leaf in leaves]
+
+
+def _contract_also(y: Factor, axes: Sequence[int]) -> Factor:
+    """Moves batch `axes` of a right operand into its rows, so that the product sums over them."""
+    *batch, rows, columns = y.matrix.shape
+    if all(batch[axis] == 1 for axis in axes):
+        return y
+    kept = [1 if axis in axes else size for axis, size in enumerate(batch)]
+    shape = *kept, math.prod(batch[axis] for axis in axes) * rows, columns
+
+    def merge(leaf: jax.Array) -> jax.Array:
+        leaf = leaf.mT if y.matrix.transposed else leaf
+        return jnp.moveaxis(leaf, axes, range(len(batch) - len(axes), len(batch))).reshape(shape)
+
+    merged = jax.tree.map(merge, y)
+    return Factor(Matrix(merged.matrix.planes), merged.tap)
+
+
+def _for_derivatives(request: Request) -> Request:
+    """A strategy or a config is for one product. Those of its derivatives have other operands."""
+    return Request(request.precision, request.kernel or request.implementation)
+
+
+def _plain(x: jax.Array, transposed: bool = False) -> Factor:
+    return Factor(Matrix((x,), transposed))
+
+
+def _is_nonzero(tangent: Any) -> bool:
+    return not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+
+
+mlir.register_lowering(product_p, _lower)
+batching.fancy_primitive_batchers[product_p] = _batch
+ad.primitive_jvps[product_p] = _jvp
+ad.primitive_transposes[product_p] = _transpose

@@ -1,0 +1,110 @@
+"""What is multiplied: the matrices themselves, and the static facts that decide how."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.bits import Planes
+
+BFLOAT16, FLOAT32 = np.dtype(jnp.bfloat16), np.dtype(jnp.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """A batch of matrices, held as planes. Transposing it moves nothing.
+
+    Attributes:
+      planes: The planes of a flyte, or one array of floats.
+      transposed: Whether the last two axes of the planes are the columns and the rows.
+    """
+
+    planes: Planes
+    transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *batch, rows, columns = self.planes[0].shape
+        return (*batch, columns, rows) if self.transposed else (*batch, rows, columns)
+
+    @property
+    def mT(self) -> Self:
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    def map(self, function: Callable[[jax.Array], jax.Array]) -> Self:
+        """Applies `function` to each array as it is stored."""
+        return jax.tree.map(function, self)
+
+    def stored(self, transposed: bool) -> Self:
+        """Returns the same matrices, copied if they are not yet stored in that order."""
+        return self if self.transposed == transposed else self.map(jnp.matrix_transpose).mT
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """How one side of a product is stored.
+
+    Attributes:
+      dtypes: The types of its planes.
+      k_major: Whether the contracted axis is the contiguous one.
+    """
+
+    dtypes: tuple[np.dtype, ...]
+    k_major: bool
+
+    @property
+    def itemsize(self) -> int:
+        return sum(dtype.itemsize for dtype in self.dtypes)
+
+    @property
+    def terms(self) -> int:
+        """The number of bfloat16 terms that a value is split into."""
+        return 1 if self.dtypes == (BFLOAT16,) else 2
+
+    @property
+    def is_wide(self) -> bool:
+        return self.itemsize > FLOAT32.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A product of `batch` matrices of m × k with as many of k × n."""
+
+    batch: int
+    m: int
+    k: int
+    n: int
+    a: Operand
+    b: Operand
+    out_dtype: np.dtype = FLOAT32
+
+    @classmethod
+    def of(cls, a: Matrix, b: Matrix, out_dtype: np.dtype = FLOAT32) -> Self:
+        def operand(x: Matrix, k_major: bool) -> Operand:
+            return Operand(tuple(plane.dtype for plane in x.planes), k_major)
+
+        batch = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+        (m, k), n = a.shape[-2:], b.shape[-1]
+        return cls(batch, m, k, n, operand(a, not a.transposed), operand(b, b.transposed), out_dtype)
+
+    @property
+    def passes(self) -> int:
+        """Tensor-core products per pair of values. That of the two residuals is too small to count."""
+        return self.a.terms + self.b.terms - 1
+
+    @property
+    def is_wide(self) -> bool:
+        return self.a.is_wide or self.b.is_wide
+
+    @property
+    def sum_dtype(self) -> np.dtype:
+        return np.dtype(jnp.float64) if self.is_wide else FLOAT32
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.batch, self.m, self.k, self.n)

@@ -1,0 +1,190 @@
+"""What a config means for a problem: who does what, and which blocks lie in SMEM.
+
+The kernel allocates exactly the blocks that are listed here, so the budget is known before anything
+is traced. It knows its operands only as left and right, in the sense of `wgmma`.
+"""
+
+import dataclasses
+from typing import Self, TypeVar
+
+import numpy as np
+
+from pallas_kernels import tiers
+from pallas_kernels.gemm.config import Config
+from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Operand, Problem
+from pallas_kernels.tiers import Block, cdiv
+
+T = TypeVar("T")
+X = {}
+
+WGMMA_ROWS = 64
+STAGING_SLOTS = 2  # One is written while the other is multiplied.
+OUTBOX_SLOTS = 2  # One is written while the other is sent.
+
+_OUTBOX_COLUMNS = 32
+_ACCUMULATOR_REGISTERS = 192  # Of a thread's 232. The rest hold addresses and the left operand.
+_LONGEST_K = 65_536  # For one program, whose accumulator of cross terms is never emptied.
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """One operand, as the kernel receives it.
+
+    Attributes:
+      operand: Its planes, which are its bfloat16 terms unless it `converts`.
+      size: Its length along the axis that is not contracted.
+      block: The length of a block along that axis.
+      packs: Whether the pack kernel makes its terms.
+      converts: Whether the GEMM makes its terms.
+    """
+
+    operand: Operand
+    size: int
+    block: int
+    packs: bool
+    converts: bool
+
+    @classmethod
+    def of(cls, operand: Operand, size: int, block: int, packs: bool) -> Self:
+        packs, converts = (packs, not packs) if operand.terms > 1 else (False, False)
+        dtypes = (BFLOAT16, BFLOAT16) if packs else operand.dtypes
+        # A block narrower than a strip must be K-major. Such an operand is small: it is transposed.
+        return cls(Operand(dtypes, operand.k_major or block < 64), size, block, packs, converts)
+
+    def as_stored(self, outer: T, k: T) -> tuple[T, T]:
+        return (outer, k) if self.operand.k_major else (k, outer)
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A config applied to a problem."""
+
+    problem: Problem
+    config: Config
+    left: Side
+    right: Side
+
+    @classmethod
+    def of(cls, problem: Problem, config: Config) -> Self:
+        a = Side.of(problem.a, problem.m, config.block_m, config.packs[0])
+        b = Side.of(problem.b, problem.n, config.block_n, config.packs[1])
+        return cls(problem, config, *((b, a) if config.swap else (a, b)))
+
+    # The division of the work.
+
+    @property
+    def splits(self) -> int:
+        wanted = max(self.config.split_k, cdiv(self.problem.k, _LONGEST_K))
+        steps = cdiv(self.problem.k, self.config.block_k)
+        return cdiv(steps, cdiv(steps, wanted))  # None is left without a step.
+
+    @property
+    def steps(self) -> int:
+        """Pipeline steps for one tile."""
+        return cdiv(self.problem.k, self.config.block_k * self.splits)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Tiles in one matrix of the result."""
+        return cdiv(self.left.size, self.left.block), cdiv(self.right.size, self.right.block)
+
+    @property
+    def tiles(self) -> int:
+        return self.splits * self.problem.batch * self.grid[0] * self.grid[1]
+
+    @property
+    def consumers(self) -> int:
+        """Warpgroups that multiply. Each takes a band of the tile's rows."""
+        return min(2, self.left.block // WGMMA_ROWS)
+
+    @property
+    def register_block(self) -> tuple[int, int]:
+        return self.left.block // self.consumers, self.right.block
+
+    @property
+    def depth(self) -> int:
+        """The part of a step's K that one `wgmma` call takes."""
+        return min(self.config.block_k, 64)
+
+    @property
+    def out_dtype(self) -> np.dtype:
+        """The type that the kernel stores. Partial sums stay float32."""
+        narrows = self.problem.out_dtype == BFLOAT16 and self.splits == 1
+        return BFLOAT16 if narrows else FLOAT32
+
+    # The blocks in SMEM.
+
+    @property
+    def left_blocks(self) -> list[Block]:
+        """One for each plane. If they are converted they go to registers, else to `wgmma`."""
+        if self.left.converts:
+            return [self._for_registers(dtype) for dtype in self.left.operand.dtypes]
+        return [self._for_wgmma(self.left) for _ in self.left.operand.dtypes]
+
+    @property
+    def right_blocks(self) -> list[Block]:
+        """One for each plane. If they are converted they go to staging, else to `wgmma`."""
+        return [self._for_staging(dtype) for dtype in self.right.operand.dtypes]
+
+    @property
+    def staging_blocks(self) -> list[Block]:
+        """The terms that are made of the right operand, which `wgmma` reads only from SMEM."""
+        made = 2 - self.right.operand.dtypes.count(BFLOAT16) if self.right.converts else 0
+        return [self._for_wgmma(self.right)] * made
+
+    @property
+    def outbox_block(self) -> Block:
+        """The piece in which a consumer sends its result."""
+        columns = min(self.right.block, _OUTBOX_COLUMNS)
+        if self.config.swap:
+            return Block((columns, WGMMA_ROWS), self.out_dtype, WGMMA_ROWS)
+        swizzled = columns * self.out_dtype.itemsize >= 32
+        return Block((WGMMA_ROWS, columns), self.out_dtype, columns, swizzled)
+
+    def _shape(self, side: Side) -> tuple[int, int]:
+        return side.as_stored(side.block, self.config.block_k)
+
+    def _for_wgmma(self, side: Side) -> Block:
+        return Block(self._shape(side), BFLOAT16, self.depth, swizzled=True, tiled=True)
+
+    def _for_registers(self, dtype: np.dtype) -> Block:
+        if X.get("hi") and dtype == BFLOAT16: return self._for_wgmma(self.left)
+        shape, widest_swizzle = self._shape(self.left), 128 // dtype.itemsize
+        if self.left.operand.k_major:
+            return Block(shape, dtype, min(self.depth, widest_swizzle), swizzled=True)
+        return Block(shape, dtype, WGMMA_ROWS, swizzled=widest_swizzle >= WGMMA_ROWS)
+
+    def _for_staging(self, dtype: np.dtype) -> Block:
+        if dtype == BFLOAT16:
+            return self._for_wgmma(self.right)  # It is a term as it is.
+        return Block(self._shape(self.right), dtype, self.depth)
+
+    # The budgets.
+
+    @property
+    def smem_bytes(self) -> int:
+        buffers = [(self.config.stages, block) for block in self.left_blocks + self.right_blocks]
+        buffers += [(STAGING_SLOTS, block) for block in self.staging_blocks]
+        buffers += [(self.consumers * OUTBOX_SLOTS, self.outbox_block)]
+        return tiers.footprint(buffers, barriers=2 * self.config.stages + STAGING_SLOTS)
+
+    @property
+    def accumulator_registers(self) -> int:
+        """Per thread: the leading product, and with several passes its total and the cross terms."""
+        rows, columns = self.register_block
+        return rows * columns // 128 * (1 if self.problem.passes == 1 else 3)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why this schedule does not fit on the chip, if it does not."""
+        if self.smem_bytes > tiers.SMEM_BYTES:
+            return (
+                f"it needs {self.smem_bytes:,} bytes of SMEM, and Hopper has {tiers.SMEM_BYTES:,}. "
+                "Use fewer stages or smaller blocks"
+            )
+        if self.accumulator_registers > _ACCUMULATOR_REGISTERS:
+            return (
+                f"its sums need {self.accumulator_registers} registers a thread, and "
+                f"{_ACCUMULATOR_REGISTERS} are free. Use a smaller block_m or block_n"
+            )
+        return None

@@ -1,0 +1,117 @@
+"""The same products in plain XLA, for targets and types that the kernels do not serve.
+
+Long sums are cut into blocks of K. That bounds both the error of one accumulator and the size of
+the decoded copy.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels import bits
+from pallas_kernels.gemm.problem import BFLOAT16, Matrix, Problem
+
+_CPU_BLOCK_K, _CPU_BLOCK_OUTER = 256, 4096  # Decoded, such a block stays in the cache.
+_TENSOR_CORE_BLOCK_K = 1024  # Tensor cores truncate as they accumulate.
+_FLOAT_BLOCK_K = 4096
+
+Product = Callable[[Matrix, Matrix], jax.Array]
+
+
+def on_cpu(a: Matrix, b: Matrix) -> jax.Array:
+    """Multiplies the decoded values, and decodes no more than a block of either at a time."""
+
+    def sum_over_k(a: Matrix, b: Matrix) -> jax.Array:
+        return _sum_over_k(_float_dot, a, b, _CPU_BLOCK_K)
+
+    axis = -2 if a.shape[-2] > b.shape[-1] else -1
+
+    def put(out: jax.Array, start: jax.Array | int, size: int) -> jax.Array:
+        x, y = (_part(a, axis, start, size), b) if axis == -2 else (a, _part(b, axis, start, size))
+        return lax.dynamic_update_slice_in_dim(out, sum_over_k(x, y), start, out.ndim + axis)
+
+    out = zeros(a, b)
+    return _in_blocks(put, out, out.shape[axis], _CPU_BLOCK_OUTER)
+
+
+def on_accelerator(a: Matrix, b: Matrix, exact_products: bool) -> jax.Array:
+    """Multiplies on tensor cores, unless the caller wants float arithmetic or it is faster."""
+    problem = Problem.of(a, b)
+    if problem.passes == 1 and not exact_products:
+        return _dot(a.planes[0], b.planes[0], a, b)
+    if 1 in (problem.m, problem.n):
+        return _multiply_and_reduce(a, b)
+    if exact_products or problem.is_wide:
+        return _sum_over_k(_float_dot, a, b, _FLOAT_BLOCK_K)
+    return _sum_over_k(_bfloat16_passes, a, b, _TENSOR_CORE_BLOCK_K)
+
+
+def zeros(a: Matrix, b: Matrix) -> jax.Array:
+    """Returns zeros in the shape of the product, and the type of its sums."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return jnp.zeros((*batch, a.shape[-2], b.shape[-1]), Problem.of(a, b).sum_dtype)
+
+
+def _float_dot(a: Matrix, b: Matrix) -> jax.Array:
+    return _dot(*_decode(a, b), a, b)
+
+
+def _bfloat16_passes(a: Matrix, b: Matrix) -> jax.Array:
+    (a_hi, *a_residual), (b_hi, *b_residual) = bits.split(a.planes), bits.split(b.planes)
+    pairs = [(a_hi, term) for term in b_residual] + [(term, b_hi) for term in a_residual]
+    return bits.add_cross_terms(_dot(a_hi, b_hi, a, b), sum(_dot(*pair, a, b) for pair in pairs))
+
+
+def _multiply_and_reduce(a: Matrix, b: Matrix) -> jax.Array:
+    """For a vector. XLA fuses this with the decoding, and reads the matrix once; a dot it does not."""
+    x, y = _decode(a, b)
+    x, y = x.mT if a.transposed else x, y if b.transposed else y.mT
+    return jnp.sum(x[..., :, None, :] * y[..., None, :, :], axis=-1)
+
+
+def _decode(a: Matrix, b: Matrix) -> tuple[jax.Array, jax.Array]:
+    dtype = Problem.of(a, b).sum_dtype
+    return bits.join(a.planes).astype(dtype), bits.join(b.planes).astype(dtype)
+
+
+def _dot(x: jax.Array, y: jax.Array, a: Matrix, b: Matrix) -> jax.Array:
+    """Multiplies `x` and `y`, which are stored as `a` and `b` are."""
+    subscripts = f"...{'km' if a.transposed else 'mk'},...{'nk' if b.transposed else 'kn'}->...mn"
+    if x.dtype == BFLOAT16:
+        return jnp.einsum(subscripts, x, y, precision="default", preferred_element_type=jnp.float32)
+    return jnp.einsum(subscripts, x, y, precision="highest")
+
+
+def _sum_over_k(product: Product, a: Matrix, b: Matrix, block: int) -> jax.Array:
+    def add(total: jax.Array, start: jax.Array | int, size: int) -> jax.Array:
+        return total + product(_part(a, -1, start, size), _part(b, -2, start, size))
+
+    return _in_blocks(add, zeros(a, b), a.shape[-1], block)
+
+
+def _in_blocks(
+    step: Callable[[jax.Array, jax.Array | int, int], jax.Array],
+    carry: jax.Array,
+    length: int,
+    block: int,
+) -> jax.Array:
+    """Folds `step(carry, start, size)` over the blocks of an axis. The last may be short."""
+    if length <= block:
+        return step(carry, 0, length)
+    count, rest = divmod(length, block)
+    carry = lax.fori_loop(0, count, lambda i, carry: step(carry, i * block, block), carry)
+    return step(carry, count * block, rest) if rest else carry
+
+
+def _part(x: Matrix, axis: int, start: jax.Array | int, size: int) -> Matrix:
+    stored_axis = len(x.shape) + (-3 - axis if x.transposed else axis)
+
+    def cut(plane: jax.Array) -> jax.Array:
+        # On a CPU, XLA would widen the whole of a bfloat16 plane in order to slice it.
+        raw = bits.bitcast(plane, jnp.uint16) if plane.dtype == BFLOAT16 else plane
+        return bits.bitcast(lax.dynamic_slice_in_dim(raw, start, size, stored_axis), plane.dtype)
+
+    return x.map(cut)

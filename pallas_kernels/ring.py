@@ -1,0 +1,98 @@
+"""A ring of SMEM slots that TMA fills from HBM, for a warp-specialised kernel.
+
+One warpgroup fills the slots and others read them. Steps are numbered over the whole life of a
+program, so the ring stays full from one output tile to the next. Pallas's own pipelines give the
+filling warpgroup no other work, and ours also converts.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.tiers import Block
+
+Ref = Any  # Pallas has no one type for refs and their views.
+Index = int | jax.Array
+
+
+def block_spec(block: Block, index_map: Callable[..., tuple[Index, ...]]) -> plgpu.BlockSpec:
+    """Describes the copy of `block` from a stack of matrices in HBM."""
+    return plgpu.BlockSpec(
+        (None, *block.shape), index_map, transforms=_transforms(block), memory_space=plgpu.SMEM
+    )
+
+
+def buffer(block: Block, *copies: int) -> Any:
+    """Returns the scratch type for an array of blocks, indexed by `[*copies, panel, row, column]`."""
+    shape = (*copies, block.panels, block.shape[0], block.shape[1] // block.panels)
+    return plgpu.SMEM(shape, block.dtype, transforms=_transforms(block))
+
+
+def window(panels: Ref, row: Index, column: Index, shape: tuple[int, int]) -> list[Ref]:
+    """Returns a part of a block, as one view for each panel that the part touches."""
+    (count, _, width), rows = panels.shape, pl.ds(row, shape[0])
+    if count == 1:
+        return [panels.at[0, rows, slice(None) if width == shape[1] else pl.ds(column, shape[1])]]
+    first = column // width if isinstance(column, int) else lax.div(column, jnp.int32(width))
+    return [panels.at[first + panel, rows] for panel in range(shape[1] // width)]
+
+
+class Ring(NamedTuple):
+    """The slots of some blocks, and the barriers that pass them between warpgroups."""
+
+    buffers: Sequence[Ref]
+    filled: Ref
+    freed: Ref
+
+    @classmethod
+    def types(cls, blocks: Sequence[Block], slots: int, readers: int) -> Self:
+        buffers = [buffer(block, slots) for block in blocks]
+        copies = sum(block.panels for block in blocks)
+        filled = plgpu.Barrier(num_arrivals=copies, num_barriers=slots)
+        return cls(buffers, filled, plgpu.Barrier(num_arrivals=readers, num_barriers=slots))
+
+    @property
+    def slots(self) -> int:
+        return self.buffers[0].shape[0]
+
+    def claim(self, step: Index) -> None:
+        """Waits until the readers have released the step that had this step's slot."""
+        pl.when(step >= self.slots)(lambda: plgpu.barrier_wait(self.freed.at[self._slot(step)]))
+
+    def fill(
+        self, step: Index, sources: Sequence[Ref], specs: Sequence[plgpu.BlockSpec], *indices: Index
+    ) -> None:
+        """Starts the copies of a step whose slot is claimed. Beyond a source's edge lie zeros."""
+        slot = self._slot(step)
+        for source, spec, destination in zip(sources, specs, self.buffers, strict=True):
+            assert spec.index_map is not None
+            matrix, i, j = spec.index_map(*indices)
+            _, panels, rows, width = destination.shape
+            for panel in range(panels):
+                part = matrix, pl.ds(i * rows, rows), pl.ds((j * panels + panel) * width, width)
+                plgpu.copy_gmem_to_smem(
+                    source.at[part], destination.at[slot, panel], self.filled.at[slot]
+                )
+
+    def wait(self, step: Index) -> list[Ref]:
+        """Returns the blocks of a step, once they have arrived."""
+        slot = self._slot(step)
+        plgpu.barrier_wait(self.filled.at[slot])
+        return [buffer.at[slot] for buffer in self.buffers]
+
+    def release(self, step: Index) -> None:
+        plgpu.barrier_arrive(self.freed.at[self._slot(step)])
+
+    def _slot(self, step: Index) -> jax.Array:
+        return lax.rem(jnp.int32(step), jnp.int32(self.slots))
+
+
+def _transforms(block: Block) -> tuple[plgpu.Transform, ...]:
+    tiling = (plgpu.TilingTransform((8, block.strip)),) if block.tiled else ()
+    swizzle = plgpu.SwizzleTransform(block.strip * block.dtype.itemsize) if block.swizzled else None
+    return (*tiling, swizzle) if swizzle else ()

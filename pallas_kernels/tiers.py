@@ -1,0 +1,55 @@
+"""The on-chip byte budget that sizes every kernel's blocks."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+SMEM_BYTES = 232_448  # The most that one program can have on Hopper.
+
+_ALIGNMENT = 1024  # Of every allocation, because a swizzle repeats over that many bytes.
+_BARRIER_BYTES = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """A block of a matrix, as it lies in SMEM.
+
+    Attributes:
+      shape: Its rows and columns.
+      dtype: The type of its elements.
+      strip: It is stored in strips of this many columns.
+      swizzled: Whether each strip is permuted so that a warp meets no bank conflicts.
+      tiled: Whether the strips are cut into the tiles of eight rows that `wgmma` reads. TMA can
+        then copy only from a matrix that is made of whole tiles.
+    """
+
+    shape: tuple[int, int]
+    dtype: np.dtype
+    strip: int
+    swizzled: bool = False
+    tiled: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def panels(self) -> int:
+        """The TMA copies that fill it. One copy spans several strips only if they are tiled."""
+        return 1 if self.tiled else self.shape[1] // self.strip
+
+
+def footprint(buffers: Iterable[tuple[int, Block]], barriers: int = 0) -> int:
+    """Returns the SMEM bytes of a kernel that has `barriers`, and so many copies of each block."""
+    sizes = (round_up(copies * block.nbytes, _ALIGNMENT) for copies, block in buffers)
+    return sum(sizes) + barriers * _BARRIER_BYTES
+
+
+def cdiv(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return cdiv(size, step) * step
