@@ -129,6 +129,13 @@ class FlyteArray:
     @classmethod
     def tree_unflatten(cls, format: Format, leaves: Iterable[Any]) -> FlyteArray:
         *planes, tap = leaves
+        # Specs made by mapping over a flyte at rest say None for the tap, which leaves it whole.
+        if isinstance(tap, jax.core.Tracer) and tap.shape != getattr(planes[0], "shape", tap.shape):
+            raise ValueError(
+                f"A flyte's planes were divided to shape {planes[0].shape}, but its gradient has "
+                f"shape {tap.shape}. Give shard_map or vmap one spec or axis for the whole "
+                "FlyteArray, not one for each plane."
+            )
         return cls(format, planes, tap)
 
     def _move(self, move: Callable[[jax.Array], jax.Array]) -> FlyteArray:

@@ -104,6 +104,12 @@ def test_per_example_and_per_weight_gradients(w):
     assert_close(jax.vmap(fj.grad(loss))(w, X), W**2 * X)
 
 
+def test_an_axis_for_each_plane_cannot_give_a_wrong_gradient(w):
+    by_rows = jax.vmap(loss, (jax.tree.map(lambda _: 0, w), 0))
+    with pytest.raises(ValueError, match=r"\(3,\).*\(4, 3\).*one spec or axis"):
+        fj.grad(lambda w: by_rows(w, X).sum())(w)
+
+
 def test_trees_argnums_keywords_and_aux(w):
     def fun(label, params, *, scale):
         return scale * loss(params["w"], params["x"]), (label, params["w"])

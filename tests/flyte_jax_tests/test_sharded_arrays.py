@@ -116,6 +116,16 @@ def test_gradients_and_rounding_inside_shard_map(mesh):
     chex.assert_trees_all_close(oracle.widen(fj.decode(w)), W - 3 * W * X, rtol=2**-15, atol=1e-6)
 
 
+def test_a_spec_for_each_plane_cannot_give_a_wrong_gradient(mesh):
+    w = place(fj.encode(RAW[:2], fj.flyte24), mesh, "x")
+    specs = jax.tree.map(lambda _: P("x"), w)
+    first_rows = jax.shard_map(
+        lambda w: fj.decode(w[0]), mesh=mesh, in_specs=(specs,), out_specs=P("x")
+    )
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"\(1, 8\).*\(2, 8\).*one spec"):
+        jax.jit(fj.grad(lambda w: first_rows(w).sum()))(w)
+
+
 def test_round_to_with_a_key_for_each_device(mesh):
     @jax.shard_map(mesh=mesh, in_specs=P(), out_specs=P("x"))
     def twice(x):
