@@ -178,3 +178,33 @@ def test_bad_arguments_get_their_value_and_a_remedy():
         fj.apply_updates(w, w, key=key)
     with pytest.raises(ValueError, match=r"\(2, 3\).*\(1, 3\).*batch"):
         fj.apply_updates(w[None], jnp.ones((2, 3)), key=key)
+
+
+def test_a_small_network_trains_to_the_float32_loss():
+    rng = np.random.default_rng(0)
+    x, up, down, noise = (
+        rng.normal(size=shape).astype(np.float32)
+        for shape in [(1024, 8), (8, 16), (16, 2), (1024, 2)]
+    )
+    y, start = np.sin(x[:, :2]) + noise / 10, [up / 4, down / 4]
+    adamw = optax.adamw(optax.cosine_decay_schedule(1e-2, 1000))
+
+    def loss(params):
+        return jnp.mean((fj.matmul(jnp.tanh(fj.matmul(x, params[0])), params[1]) - y) ** 2)
+
+    def plain_step(params, state, grads):
+        updates, state = adamw.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    def final_loss(optimizer, step, params):
+        def descend(_, carry):
+            return step(*carry, fj.grad(loss)(carry[0]))
+
+        params, _ = lax.fori_loop(0, 1000, descend, (params, optimizer.init(params)))
+        up, down = map(oracle.widen, fj.decode_tree(params))
+        return np.mean((np.tanh(x @ up) @ down - y) ** 2)
+
+    target, optimizer = final_loss(adamw, plain_step, start), compress(adamw)
+    assert target < 0.02  # The noise alone gives 0.01, and the untrained network about 0.8.
+    reached = final_loss(optimizer, make_step(optimizer), fj.encode_tree(start, fj.flyte24))
+    assert reached == pytest.approx(target, rel=0.01)
