@@ -1,0 +1,46 @@
+"""Every Python example in the README and the docs runs, and its assertions hold."""
+
+import ast
+import re
+from pathlib import Path
+
+import jax
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def examples(page):
+    """Returns the page's Python blocks as one script, with each line where the page has it."""
+    text, script = page.read_text(encoding="utf-8"), ""
+    for block in BLOCK.finditer(text):
+        script += "\n" * (text.count("\n", 0, block.start(1)) - script.count("\n")) + block[1]
+    return script
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(page)]
+
+
+@pytest.fixture
+def as_a_user(tmp_path, monkeypatch):
+    """An empty folder and JAX's default promotion rules. A page may turn on 64-bit mode."""
+    monkeypatch.chdir(tmp_path)
+    x64 = jax.config.jax_enable_x64
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+    jax.config.update("jax_enable_x64", x64)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, as_a_user):
+    script = ast.parse(examples(page), page)
+    assert any(isinstance(node, ast.Assert) for node in ast.walk(script)), "It checks nothing."
+    exec(compile(script, page, "exec"), {"__name__": "__main__"})
+
+
+def test_blocks_are_found_at_their_lines(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("Text\n```python\na = 1\n```\n```sh\nls\n```\n```python\nassert a\n```\n")
+    assert examples(page) == "\n\na = 1\n\n\n\n\n\nassert a\n"
+    assert ROOT / "docs" / "recipes.md" in PAGES
