@@ -1,8 +1,10 @@
 """The reporter: rows of results as a table on the screen, and as JSON that names the machine."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,34 @@ def machine() -> dict[str, Any]:
     device = jax.devices()[0]
     name = f"CPU, {os.cpu_count()} cores" if device.platform == "cpu" else device.device_kind
     return {"device": name, "jax": jax.__version__}
+
+
+@contextlib.contextmanager
+def one_line_errors(argv: Sequence[str], out: str | None = None) -> Iterator[None]:
+    """Wraps a binary's work: a user's mistake ends it with a message, and before the work if it can."""
+    try:
+        if argv[1:]:
+            raise ValueError(f"Unexpected argument {argv[1]!r}. Use flags; --help lists them.")
+        if out is not None:
+            Path(out).parent.mkdir(parents=True, exist_ok=True)
+            if Path(out).is_dir() or Path(out).suffix != ".json":
+                raise ValueError(f"Got --out={out!r}. Name a file that ends in .json.")
+        yield
+    except (ValueError, OSError, ArithmeticError) as error:
+        sys.exit(f"error: {error}")
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        sys.exit(f"error: {str(error).splitlines()[0]} Choose a smaller size.")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def publish(rows: Sequence[Row], out: str | None) -> None:
+    print(", ".join(f"{key}: {value}" for key, value in machine().items()))
+    print_table(rows)
+    if out is not None:
+        write_json(out, rows)
 
 
 def print_table(rows: Sequence[Row]) -> None:

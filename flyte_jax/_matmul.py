@@ -67,11 +67,19 @@ def explain(
     request = Request(precision, implementation, strategy, config)
     out_dtype = _check_out_dtype(out_dtype)
     gpu = None if _placed_on_cpu(a, b) else hardware.find_gpu()
-    x, y = (_factor(*pair).matrix for pair in ((a, "a"), (b, "b")))
-    x, y = (factor.matrix for factor in jax.eval_shape(_align, Factor(x), Factor(y)))
-    x, y, note = _sharding.local_types(x, y)
+    factors = _factor(a, "a"), _factor(b, "b")
+    mesh = _sharding.mesh_of(factors)
+    x, y = (factor.matrix for factor in jax.eval_shape(_align, *factors))
+    if _sharding.is_mixed(mesh):
+        return dispatch.refer_to_xla(request, _sharding.MIXED)
+    plan = _sharding.explicit_layout(x, y)
+    x, y = _sharding.shard_types(x, mesh, plan.a), _sharding.shard_types(y, mesh, plan.b)
+    note = f" Each device multiplies {x.shape} by {y.shape}." if mesh.explicit_axes else ""
+    if _sharding.divides_automatically(mesh):
+        note += " The compiler divides it over the Auto axes, and each shard is chosen for afresh."
     x, y = jax.eval_shape(lambda x, y: dispatch.fold_batch(x, y)[:2], x, y)
-    choice = dispatch.choose(Problem.of(x, y, out_dtype or Problem.of(x, y).sum_dtype), request, gpu)
+    problem = Problem.of(x, y) if out_dtype is None else Problem.of(x, y, out_dtype)
+    choice = dispatch.choose(problem, request, gpu)
     return dataclasses.replace(choice, reason=choice.reason + note)
 
 
@@ -81,8 +89,7 @@ def _matmul(a: Factor, b: Factor, out_dtype: np.dtype | None, request: Request) 
     a, b = _align(a, b)
     if out_dtype is None:
         out_dtype = Problem.of(a.matrix, b.matrix).sum_dtype
-    multiply = functools.partial(product, request=request)
-    return jnp.squeeze(_sharding.over_explicit_axes(multiply, a, b, out_dtype), vector_axes)
+    return jnp.squeeze(product(a, b, out_dtype, request), vector_axes)
 
 
 def _factor(x: Any, name: str) -> Factor:
@@ -104,12 +111,17 @@ def _factor(x: Any, name: str) -> Factor:
 
 def _align(a: Factor, b: Factor) -> tuple[Factor, Factor]:
     """Checks the shapes, and returns batches of matrices of one rank, in types that multiply."""
-    a_shape, b_shape = (x.matrix.shape if x.matrix.transposed else x.matrix.planes[0].shape for x in (a, b))
+    a_shape, b_shape = (
+        x.matrix.shape if x.matrix.transposed else x.matrix.planes[0].shape for x in (a, b)
+    )
     _check_shapes(a_shape, b_shape)
     rank = max(2, len(a_shape), len(b_shape))
 
     def expand(leaf: jax.Array) -> jax.Array:
-        if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype not in (jnp.bfloat16, jnp.float64):
+        if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype not in (
+            jnp.bfloat16,
+            jnp.float64,
+        ):
             leaf = leaf.astype(jnp.float32)
         return jnp.expand_dims(leaf, range(rank - leaf.ndim))
 

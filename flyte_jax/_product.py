@@ -5,7 +5,6 @@ it has no forward mode. Here every rule is made of further products, so each run
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,12 +13,14 @@ import jax.extend as jex
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding
 
 from flyte_jax import _sharding
+from flyte_jax._sharding import Layout
 from pallas_kernels import hardware
-from pallas_kernels.gemm import dispatch
+from pallas_kernels.gemm import dispatch, xla
 from pallas_kernels.gemm.dispatch import Request
-from pallas_kernels.gemm.problem import Matrix
+from pallas_kernels.gemm.problem import Matrix, Problem
 
 
 class Factor(NamedTuple):
@@ -35,16 +36,25 @@ class Factor(NamedTuple):
 
 def product(a: Factor, b: Factor, out_dtype: np.dtype, request: Request) -> jax.Array:
     """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast."""
-    leaves, tree = jax.tree.flatten((a, b))
-    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (a, b))
-    program = _program.trace(*types, out_dtype, request, hardware.find_gpu()).jaxpr
-    return product_p.bind(*_sharding.vary_alike(leaves), program=program, tree=tree, request=request)
+    mesh, plan = _sharding.mesh_of(a, b), _sharding.explicit_layout(a.matrix, b.matrix)
+    operands = (a, mesh, plan.a), (b, mesh, plan.b)
+    dtype = Problem.of(a.matrix, b.matrix).sum_dtype if plan.summed else out_dtype
+    with _sharding.as_one_device(mesh):
+        types = (_sharding.shard_types(*operand) for operand in operands)
+        program = _program.trace(*types, dtype, request, hardware.find_gpu()).jaxpr
+    leaves, tree = jax.tree.flatten(tuple(_sharding.place(*operand) for operand in operands))
+    leaves = _sharding.vary_alike(leaves)
+    out = product_p.bind(*leaves, program=program, tree=tree, plan=plan, request=request)
+    return out.astype(out_dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _program(
     a: Factor, b: Factor, out_dtype: np.dtype, request: Request, gpu: hardware.Gpu | None
 ) -> jax.Array:
+    if _sharding.is_mixed(jax.sharding.get_abstract_mesh()):
+        dispatch.refer_to_xla(request, _sharding.MIXED)
+        return xla.float_dot(a.matrix, b.matrix).astype(out_dtype)  # A loop would gather its K.
     gemm = functools.partial(dispatch.gemm, request=request, gpu=gpu)
     return _sharding.over_auto_axes(gemm, a.matrix, b.matrix, out_dtype)
 
@@ -59,20 +69,35 @@ def _evaluate(*leaves: jax.Array, **params: Any) -> jax.Array:
 
 
 @product_p.def_effectful_abstract_eval
-def _result_type(*types: Any, program: Any, **_: Any) -> tuple[Any, Any]:
-    (out,) = program.out_avals
-    return types[0].update(shape=out.shape, dtype=out.dtype, weak_type=False), program.effects
+def _result_type(*types: Any, program: Any, tree: Any, plan: Layout, **_: Any) -> tuple[Any, Any]:
+    a, b = (factor.matrix.shape for factor in tree.unflatten(types))
+    out = types[0].update(
+        shape=(*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1]),
+        dtype=program.out_avals[0].dtype,
+        sharding=NamedSharding(types[0].sharding.mesh, plan.out),
+        weak_type=False,
+    )
+    return out, program.effects
 
 
-def _lower(ctx: Any, *values: Any, program: Any, request: Request, **_: Any) -> Any:
+def _lower(ctx: Any, *values: Any, program: Any, tree: Any, plan: Layout, request: Request) -> Any:
     platforms = ctx.platforms or ctx.module_context.platforms
     is_interpreted = bool(program.effects)
     if request.kernel and list(platforms) != ["cuda"] and not is_interpreted:
         obstacle = f"the kernels need a Hopper GPU, and the program is for {', '.join(platforms)}"
         raise dispatch.cannot_run(request, obstacle)
-    # The program was traced without the types that `shard_map` adds.
-    inner = ctx.replace(avals_in=program.in_avals, avals_out=program.out_avals)
-    results = mlir.lower_fun(jex.core.jaxpr_as_fun(program))(inner, *values)
+
+    def on_one_device(*factors: Factor) -> jax.Array:
+        return jex.core.jaxpr_as_fun(program)(*jax.tree.leaves(factors))[0]
+
+    def on_all(*leaves: jax.Array) -> jax.Array:
+        return _sharding.over_explicit_axes(on_one_device, *tree.unflatten(leaves), plan)
+
+    def bare(types: Sequence[Any]) -> list[Any]:  # As the program was traced: varying over nothing.
+        return [jax.core.ShapedArray(t.shape, t.dtype, sharding=t.sharding) for t in types]
+
+    inner = ctx.replace(avals_in=bare(ctx.avals_in), avals_out=bare(ctx.avals_out))
+    results = mlir.lower_fun(on_all, multiple_results=False)(inner, *values)
     ctx.set_tokens_out(inner.tokens_out)
     return results
 
@@ -116,20 +141,17 @@ def _transpose(cotangent: Any, *leaves: Any, tree: Any, request: Request, **_: A
     broadcast = [axis for axis, size in enumerate(unknown.aval.shape[:-2]) if size == 1]
     x, y = _contract_also(x.mT, broadcast).mT, _contract_also(y, broadcast)
     gradient = product(x, y, unknown.aval.dtype, _for_derivatives(request))
+    gradient = _sharding.place(gradient, unknown.aval.sharding.mesh, unknown.aval.sharding.spec)
     return [gradient if leaf is unknown else None for leaf in leaves]
 
 
 def _contract_also(y: Factor, axes: Sequence[int]) -> Factor:
     """Moves batch `axes` of a right operand into its rows, so that the product sums over them."""
-    *batch, rows, columns = y.matrix.shape
-    if all(batch[axis] == 1 for axis in axes):
+    if all(y.matrix.shape[axis] == 1 for axis in axes):
         return y
-    kept = [1 if axis in axes else size for axis, size in enumerate(batch)]
-    shape = *kept, math.prod(batch[axis] for axis in axes) * rows, columns
 
     def merge(leaf: jax.Array) -> jax.Array:
-        leaf = leaf.mT if y.matrix.transposed else leaf
-        return jnp.moveaxis(leaf, axes, range(len(batch) - len(axes), len(batch))).reshape(shape)
+        return _sharding.merge_into_rows(leaf.mT if y.matrix.transposed else leaf, axes)
 
     merged = jax.tree.map(merge, y)
     return Factor(Matrix(merged.matrix.planes), merged.tap)

@@ -4,22 +4,26 @@ Explicit mesh axes show their specs while tracing, so `shard_map` serves. Those 
 known only to the compiler, which asks through `custom_partitioning`.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pallas_kernels.gemm.problem import Matrix, Problem
+from pallas_kernels.gemm.problem import BFLOAT16, Matrix, Problem
 
 Axes = tuple[str, ...]  # The mesh axes over which one array axis is divided.
 Multiply = Callable[[Any, Any, np.dtype], jax.Array]
+
+MIXED = "the mesh has Auto axes beside Explicit or Manual ones, and only XLA can divide over those"
 
 
 class Layout(NamedTuple):
@@ -34,9 +38,9 @@ class Layout(NamedTuple):
 def layout(a: Matrix, b: Matrix, a_spec: P, b_spec: P) -> Layout:
     """Keeps the weight's spec, and as much of the other operand's as agrees with it.
 
-    The weight is the operand with more planes, or else the larger one.
+    The weight is `b`, unless `a` looks more like a flyte.
     """
-    a_is_weight = (len(a.planes), math.prod(a.shape)) > (len(b.planes), math.prod(b.shape))
+    a_is_weight = _likeness_to_a_flyte(a) > _likeness_to_a_flyte(b)
     # From here on, both are indexed (*batch, outer, K).
     sides = [(a, _logical(a, a_spec)), (b.mT, _logical(b.mT, b_spec))]
     (w, w_axes), (x, x_axes) = sides if a_is_weight else sides[::-1]
@@ -53,27 +57,63 @@ def layout(a: Matrix, b: Matrix, a_spec: P, b_spec: P) -> Layout:
     return Layout(spec(a, m), spec(b.mT, n), _spec([*batch, m, n]), summed=w_axes[-1])
 
 
-def explicit_layout(a: Matrix, b: Matrix) -> tuple[Any, Layout] | None:
-    """Returns the mesh and the layout, if the operands lie on a mesh with Explicit axes."""
-    a_sharding, b_sharding = (jax.typeof(x.planes[0]).sharding for x in (a, b))
-    meshes = a_sharding.mesh, b_sharding.mesh, jax.sharding.get_abstract_mesh()
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    return None if mesh is None else (mesh, layout(a, b, a_sharding.spec, b_sharding.spec))
+def explicit_layout(a: Matrix, b: Matrix) -> Layout:
+    """Returns the layout over the Explicit axes. Without any, it divides nothing."""
+    return layout(a, b, *(jax.typeof(x.planes[0]).sharding.spec for x in (a, b)))
 
 
-def over_explicit_axes(multiply: Multiply, a: Any, b: Any, out_dtype: np.dtype) -> jax.Array:
-    """Calls `multiply` on each device's shards of two `Factor`s."""
-    if not (found := explicit_layout(a.matrix, b.matrix)):
-        return multiply(a, b, out_dtype)
-    mesh, plan = found
-    sum_dtype = Problem.of(a.matrix, b.matrix).sum_dtype
+def mesh_of(*operands: Any) -> Any:
+    """Returns the mesh in force, or else the one on which an operand lies. It may be empty."""
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def place(x: Any, mesh: Any, spec: P) -> Any:
+    return jax.reshard(x, NamedSharding(mesh, spec)) if mesh.explicit_axes else x
+
+
+def merge_into_rows(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """Moves batch `axes` of a stack of matrices into its rows, and their mesh axes with them."""
+    sharding, merged, row = jax.typeof(x).sharding, [*axes, x.ndim - 2], x.ndim - 2
+    shape, names = list(x.shape), _logical(Matrix((x,)), sharding.spec)
+    shape[row], names[row] = (
+        math.prod(shape[i] for i in merged),
+        sum((names[i] for i in merged), ()),
+    )
+    for axis in axes:
+        shape[axis], names[axis] = 1, ()
+    out_sharding = sharding.update(spec=_spec(names)) if sharding.mesh.explicit_axes else None
+    x = jnp.moveaxis(x, axes, range(row - len(axes), row))
+    return jnp.reshape(x, shape, out_sharding=out_sharding)
+
+
+def shard_types(x: Any, mesh: Any, spec: P) -> Any:
+    """Returns the bare shapes and types of one device's share of the arrays in `x`."""
+    divide = NamedSharding(mesh, spec).shard_shape if mesh.explicit_axes else tuple
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(divide(leaf.shape), leaf.dtype), x)
+
+
+def as_one_device(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+    """A context in which to trace what `over_explicit_axes` will run."""
+    manual = dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Manual)
+    return jax.sharding.use_abstract_mesh(mesh.update_axis_types(manual) if manual else mesh)
+
+
+def over_explicit_axes(
+    multiply: Callable[[Any, Any], jax.Array], a: Any, b: Any, plan: Layout
+) -> jax.Array:
+    """Calls `multiply` on each device's shards, and adds up the partial sums."""
+    if not (mesh := mesh_of(a, b)).explicit_axes:
+        return multiply(a, b)
     return jax.shard_map(
-        functools.partial(_multiply_shards, multiply, plan.summed, sum_dtype, out_dtype),
+        lambda a, b: lax.psum(multiply(a, b), plan.summed),
         mesh=mesh,
         in_specs=(plan.a, plan.b),
         out_specs=plan.out,
         axis_names=set(mesh.explicit_axes),
-    )(jax.reshard(a, NamedSharding(mesh, plan.a)), jax.reshard(b, NamedSharding(mesh, plan.b)))
+        check_vma=False,
+    )(a, b)
 
 
 def over_auto_axes(multiply: Multiply, a: Matrix, b: Matrix, out_dtype: np.dtype) -> jax.Array:
@@ -85,7 +125,11 @@ def over_auto_axes(multiply: Multiply, a: Matrix, b: Matrix, out_dtype: np.dtype
 
     def partition(mesh: Any, types: tuple[Matrix, Matrix], _: Any) -> tuple[Any, ...]:
         plan = layout(*types, *(x.planes[0].sharding.spec for x in types))
-        body = functools.partial(_multiply_shards, multiply, plan.summed, problem.sum_dtype, out_dtype)
+
+        def body(a: Matrix, b: Matrix) -> jax.Array:
+            partial_sum = multiply(a, b, problem.sum_dtype if plan.summed else out_dtype)
+            return lax.psum(partial_sum, plan.summed).astype(out_dtype)
+
         on = functools.partial(NamedSharding, mesh)
         return mesh, body, on(plan.out), (a.map(lambda _: on(plan.a)), b.map(lambda _: on(plan.b)))
 
@@ -94,24 +138,15 @@ def over_auto_axes(multiply: Multiply, a: Matrix, b: Matrix, out_dtype: np.dtype
     return partitioned(a, b)
 
 
-def local_types(a: Matrix, b: Matrix) -> tuple[Matrix, Matrix, str]:
-    """Returns the types of one device's operands, as far as they are known, and a note on that."""
-    note, mesh = "", jax.typeof(b.planes[0]).sharding.mesh
-    if found := explicit_layout(a, b):
-        mesh, plan = found
-        a, b = _shard(a, NamedSharding(mesh, plan.a)), _shard(b, NamedSharding(mesh, plan.b))
-        note = f" Each device multiplies {a.shape} by {b.shape}."
-    if any(mesh.shape[name] > 1 for name in mesh.auto_axes):
-        note += " The compiler divides it over the Auto axes, and each shard is chosen for afresh."
-    return a, b, note
+def is_mixed(mesh: Any) -> bool:
+    """Whether a mesh has Auto axes beside others. `custom_partitioning` cannot serve those."""
+    return bool(mesh.explicit_axes or mesh.manual_axes) and divides_automatically(mesh)
 
 
 def may_be_partitioned() -> bool:
     """Whether the compiler is free to divide what is being traced between devices."""
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty:
-        return jax.device_count() > 1
-    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+    return jax.device_count() > 1 if mesh.empty else divides_automatically(mesh)
 
 
 def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -121,12 +156,8 @@ def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     return [lax.pcast(x, axes, to="varying") for x, axes in zip(arrays, missing, strict=True)]
 
 
-def _multiply_shards(
-    multiply: Multiply, summed: Axes, sum_dtype: np.dtype, out_dtype: np.dtype, a: Any, b: Any
-) -> jax.Array:
-    if not summed:
-        return multiply(a, b, out_dtype)
-    return lax.psum(multiply(a, b, sum_dtype), summed).astype(out_dtype)
+def divides_automatically(mesh: Any) -> bool:
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
 def _rule(a: Matrix, b: Matrix) -> str:
@@ -141,8 +172,8 @@ def _rule(a: Matrix, b: Matrix) -> str:
     return f"{', '.join(operands(a, 'a', 'mk') + operands(b, 'b', 'kn'))} -> {out}"
 
 
-def _shard(x: Matrix, sharding: NamedSharding) -> Matrix:
-    return jax.tree.map(lambda p: jax.ShapeDtypeStruct(sharding.shard_shape(p.shape), p.dtype), x)
+def _likeness_to_a_flyte(x: Matrix) -> tuple[int, bool]:
+    return len(x.planes), x.planes[0].dtype == BFLOAT16
 
 
 def _logical(x: Matrix, spec: P) -> list[Axes]:

@@ -1,8 +1,7 @@
-"""A ring of SMEM slots that TMA fills from HBM, for a warp-specialised kernel.
+"""A ring of SMEM slots, through which one warpgroup passes blocks to others.
 
-One warpgroup fills the slots and others read them. Steps are numbered over the whole life of a
-program, so the ring stays full from one output tile to the next. Pallas's own pipelines give the
-filling warpgroup no other work, and ours also converts.
+Steps are numbered over the whole life of a program, so the ring stays full from one output tile to
+the next. Pallas's own pipeline has no place for a warpgroup between the loader and the readers.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,6 +41,14 @@ def window(panels: Ref, row: Index, column: Index, shape: tuple[int, int]) -> li
     return [panels.at[first + panel, rows] for panel in range(shape[1] // width)]
 
 
+def store_anyhow(ref: Ref, value: jax.Array) -> None:
+    """Stores `value` even at the cost of bank conflicts. jax 0.12 wants to be told so."""
+    if store := getattr(plgpu, "store", None):
+        store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
 class Ring(NamedTuple):
     """The slots of some blocks, and the barriers that pass them between warpgroups."""
 
@@ -50,34 +57,51 @@ class Ring(NamedTuple):
     freed: Ref
 
     @classmethod
-    def types(cls, blocks: Sequence[Block], slots: int, readers: int) -> Self:
-        buffers = [buffer(block, slots) for block in blocks]
-        copies = sum(block.panels for block in blocks)
-        filled = plgpu.Barrier(num_arrivals=copies, num_barriers=slots)
-        return cls(buffers, filled, plgpu.Barrier(num_arrivals=readers, num_barriers=slots))
+    def types(cls, blocks: Sequence[Block], slots: int, readers: int, by_tma: bool) -> Self:
+        """Returns the scratch types of a ring that `fetch` fills, or else `claim` and `publish`."""
+        writers = sum(block.panels for block in blocks) if by_tma else 1
+        filled, freed = (
+            plgpu.Barrier(num_arrivals=n, num_barriers=slots) for n in (writers, readers)
+        )
+        return cls([buffer(block, slots) for block in blocks], filled, freed)
 
     @property
     def slots(self) -> int:
         return self.buffers[0].shape[0]
 
-    def claim(self, step: Index) -> None:
-        """Waits until the readers have released the step that had this step's slot."""
-        pl.when(step >= self.slots)(lambda: plgpu.barrier_wait(self.freed.at[self._slot(step)]))
+    # For the writer.
 
-    def fill(
-        self, step: Index, sources: Sequence[Ref], specs: Sequence[plgpu.BlockSpec], *indices: Index
-    ) -> None:
-        """Starts the copies of a step whose slot is claimed. Beyond a source's edge lie zeros."""
+    def claim(self, step: Index) -> list[Ref]:
+        """Returns the blocks of a step, once the readers have released what was in them."""
         slot = self._slot(step)
-        for source, spec, destination in zip(sources, specs, self.buffers, strict=True):
+        pl.when(step >= self.slots)(lambda: plgpu.barrier_wait(self.freed.at[slot]))
+        return [buffer.at[slot] for buffer in self.buffers]
+
+    def publish(self, step: Index) -> None:
+        plgpu.commit_smem()  # `wgmma` does not otherwise see ordinary stores.
+        plgpu.barrier_arrive(self.filled.at[self._slot(step)])
+
+    def fetch(
+        self, step: Index, sources: Sequence[Ref], specs: Sequence[plgpu.BlockSpec], *indices: Any
+    ) -> None:
+        """Claims a step's blocks and has TMA fill them. Beyond a source's edge lie zeros."""
+        filled = self.filled.at[self._slot(step)]
+        for source, spec, block in zip(sources, specs, self.claim(step), strict=True):
             assert spec.index_map is not None
             matrix, i, j = spec.index_map(*indices)
-            _, panels, rows, width = destination.shape
+            panels, rows, width = block.shape
             for panel in range(panels):
                 part = matrix, pl.ds(i * rows, rows), pl.ds((j * panels + panel) * width, width)
-                plgpu.copy_gmem_to_smem(
-                    source.at[part], destination.at[slot, panel], self.filled.at[slot]
-                )
+                plgpu.copy_gmem_to_smem(source.at[part], block.at[panel], filled)
+
+    def drain(self, steps: jax.Array) -> None:
+        """Waits for the last releases, so that no barrier ends with a phase unobserved."""
+
+        @pl.loop(steps, steps + self.slots)
+        def _(step: jax.Array) -> None:
+            self.claim(step)
+
+    # For the readers.
 
     def wait(self, step: Index) -> list[Ref]:
         """Returns the blocks of a step, once they have arrived."""

@@ -3,6 +3,8 @@
 import jax
 import pytest
 
+from pallas_kernels import hardware
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -12,3 +14,10 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+def pytest_runtest_setup(item):
+    gpu = hardware.find_gpu() if item.get_closest_marker("gpu") else hardware.H100
+    needs_kernels = any(map(item.get_closest_marker, ("gpu", "interpreter", "lowering")))
+    if needs_kernels and (obstacle := hardware.mosaic_gpu_obstacle(gpu)):
+        pytest.skip(obstacle)

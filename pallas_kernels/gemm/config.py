@@ -72,7 +72,7 @@ class Config:
             version = fields.pop("version")
             if version == _JSON_VERSION:
                 return cls(**fields)
-        except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
+        except (json.JSONDecodeError, UnicodeError, AttributeError, KeyError, TypeError) as error:
             raise ValueError(
                 f"{text!r:.200} is not a config ({error!r}). Pass the text that Config.to_json "
                 "or the tuner wrote."

@@ -45,7 +45,9 @@ class Request:
         if config and strategy not in (None, config.strategy):
             raise ValueError(f"Got {strategy=}, but the config is for {config.strategy}. Drop one.")
         if implementation == "xla" and (strategy or config):
-            raise ValueError(f"XLA has no strategy or config, but got {strategy or config}. Drop it.")
+            raise ValueError(
+                f"XLA has no strategy or config, but got {strategy or config}. Drop it."
+            )
 
     @property
     def kernel(self) -> Implementation | None:
@@ -69,13 +71,12 @@ def choose(problem: Problem, request: Request, gpu: Gpu | None) -> Explanation:
     """Decides how to multiply on `gpu`, or without one. Raises if what is named cannot run."""
     if request.implementation == "xla":
         return Explanation("xla", "The caller named XLA.")
-    obstacle = _obstacle(problem, request) or hardware.mosaic_gpu_obstacle(gpu)
-    if obstacle and request.kernel:
-        raise cannot_run(request, obstacle)
+    if obstacle := _obstacle(problem, request) or hardware.mosaic_gpu_obstacle(gpu):
+        return refer_to_xla(request, obstacle)
     if problem.is_empty:
         return Explanation("xla", "There is nothing to multiply.")
-    if reason := obstacle or (None if request.kernel else tuning.xla_advantage(problem)):
-        return Explanation("xla", f"XLA runs because {reason}.")
+    if not request.kernel and (advantage := tuning.xla_advantage(problem)):
+        return refer_to_xla(request, advantage)
 
     assert gpu is not None
     if config := request.config:
@@ -89,6 +90,13 @@ def choose(problem: Problem, request: Request, gpu: Gpu | None) -> Explanation:
     if schedule.obstacle:
         raise ValueError(f"{config} does not fit these operands: {schedule.obstacle}.")
     return Explanation("mosaic_gpu", reason, config.strategy, config, schedule.smem_bytes)
+
+
+def refer_to_xla(request: Request, reason: str) -> Explanation:
+    """Explains that XLA runs, or raises if the caller has named a kernel."""
+    if request.kernel:
+        raise cannot_run(request, reason)
+    return Explanation("xla", f"XLA runs because {reason}.")
 
 
 def cannot_run(request: Request, obstacle: str) -> ValueError:

@@ -1,13 +1,14 @@
 """The Hopper GEMM: one warp-specialised pipeline, which a `Schedule` makes into each strategy.
 
-A producer warpgroup keeps a ring of SMEM slots full. One or two consumers multiply from it, each
-for a band of the output tile.
+Each warpgroup has one role. The loader keeps a ring of SMEM slots full. One or two consumers
+multiply from it, each for a band of the output tile. If the right operand is converted in the
+kernel, a converter stands between them, and passes its terms on through a second, shorter ring.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.experimental.pallas as pl
@@ -39,8 +40,7 @@ class _Tile(NamedTuple):
 
 class _Scratch(NamedTuple):
     ring: Ring
-    staging: Sequence[Ref]
-    converted: Ref
+    staging: Ring | None
     outbox: Ref
 
 
@@ -50,8 +50,8 @@ def gemm(a: Matrix, b: Matrix, schedule: Schedule, cores: int) -> jax.Array:
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     left, right = (b.mT, a) if config.swap else (a, b.mT)
     planes = (
-        *_prepare(left, schedule.left, schedule.left_blocks),
-        *_prepare(right, schedule.right, schedule.right_blocks),
+        *_prepare(left, schedule.left, schedule.padded_shapes[0]),
+        *_prepare(right, schedule.right, schedule.padded_shapes[1]),
     )
     specs = (
         *_specs(schedule.left, schedule.left_blocks, left.shape[:-2], batch, lambda t: t.i),
@@ -66,10 +66,10 @@ def gemm(a: Matrix, b: Matrix, schedule: Schedule, cores: int) -> jax.Array:
         out = plgpu.kernel(
             functools.partial(_kernel, schedule, specs),
             out_type=jax.ShapeDtypeStruct(out_shape, schedule.out_dtype),
-            scratch_types=_scratch_types(schedule)._asdict(),
+            scratch_types=[_scratch_types(schedule)],
             grid=(cdiv(schedule.tiles, waves),),
             grid_names=("program",),
-            num_threads=schedule.consumers + 1,
+            num_threads=schedule.warpgroups,
             thread_name="warpgroup",
             kernel_name=f"flyte_gemm_{config.strategy}",
             compiler_params=plgpu.CompilerParams(
@@ -84,17 +84,11 @@ def gemm(a: Matrix, b: Matrix, schedule: Schedule, cores: int) -> jax.Array:
     return total.astype(problem.out_dtype)
 
 
-def _prepare(x: Matrix, side: Side, blocks: Sequence[Block]) -> tuple[jax.Array, ...]:
+def _prepare(x: Matrix, side: Side, padded: tuple[int, int]) -> tuple[jax.Array, ...]:
     """Returns the planes that the kernel loads: one batch axis, aligned for TMA, and packed."""
     x = x.stored(transposed=not side.operand.k_major)
     *_, rows, columns = x.planes[0].shape
-    if side.packs:
-        aligned = round_up(rows, 8), round_up(columns, 64)
-    elif tiled := [block for block in blocks if block.tiled]:
-        aligned = round_up(rows, 8) if rows > 8 else rows, round_up(columns, tiled[0].strip)
-    else:
-        aligned = rows, round_up(columns, 16 // min(block.dtype.itemsize for block in blocks))
-    padding = (0, 0), (0, aligned[0] - rows), (0, aligned[1] - columns)
+    padding = (0, 0), (0, padded[0] - rows), (0, padded[1] - columns)
     x = x.map(lambda plane: jnp.pad(plane.reshape(-1, rows, columns), padding))
     return pack(x.planes) if side.packs else x.planes
 
@@ -118,81 +112,75 @@ def _specs(
 
 
 def _scratch_types(schedule: Schedule) -> _Scratch:
-    blocks = schedule.left_blocks + schedule.right_blocks
+    loaded, staged = schedule.left_blocks + schedule.right_blocks, schedule.staging_blocks
     return _Scratch(
-        Ring.types(blocks, schedule.config.stages, readers=schedule.consumers),
-        [buffer(block, STAGING_SLOTS) for block in schedule.staging_blocks],
-        plgpu.Barrier(num_barriers=STAGING_SLOTS),
+        Ring.types(loaded, schedule.config.stages, schedule.consumers, by_tma=True),
+        Ring.types(staged, STAGING_SLOTS, schedule.consumers, by_tma=False) if staged else None,
         buffer(schedule.outbox_block, schedule.consumers, OUTBOX_SLOTS),
     )
 
 
-def _kernel(schedule: Schedule, specs: Sequence[plgpu.BlockSpec], *refs: Ref, **refs_: Ref) -> None:
-    (*planes, out), scratch = refs, _Scratch(**refs_)
+def _kernel(schedule: Schedule, specs: Sequence[plgpu.BlockSpec], *refs: Any) -> None:
+    *planes, out, scratch = refs
     warpgroup = lax.axis_index("warpgroup")
-    # Three warpgroups start with 168 registers a thread. Large sums need the producer's share.
-    trades_registers = schedule.consumers == 2 and schedule.accumulator_registers > 96
-    producer_registers = 40 if schedule.right.converts else 24
+    loader, converter, consumer = schedule.registers
 
-    def producer() -> None:
-        if trades_registers:
-            plgpu.set_max_registers(producer_registers, action="decrease")
-        _produce(schedule, planes, specs, scratch)
+    def role(registers: int, work: Callable[..., None], *args: Any) -> Callable[[], None]:
+        def play() -> None:
+            if schedule.trades_registers:
+                action = "increase" if registers == consumer else "decrease"
+                plgpu.set_max_registers(registers, action=action)
+            work(schedule, scratch, *args)
 
-    def consumer() -> None:
-        if trades_registers:
-            plgpu.set_max_registers((3 * 168 - producer_registers) // 2, action="increase")
-        _consume(schedule, warpgroup, scratch, out)
+        return play
 
-    lax.cond(warpgroup == schedule.consumers, producer, consumer)
+    roles = [role(consumer, _consume, warpgroup, out), role(loader, _load, planes, specs)]
+    roles += [role(converter, _convert)] if schedule.right.converts else []
+    lax.switch(jnp.maximum(warpgroup - schedule.consumers + 1, 0), roles)
 
 
-def _for_each_tile(schedule: Schedule, body: Callable[[_Tile, jax.Array], None]) -> jax.Array:
-    """Calls `body` with each tile of this program and its first step. Returns the steps taken."""
+def _tile_count(schedule: Schedule) -> jax.Array:
     program, programs = lax.axis_index("program"), lax.axis_size("program")
-    count = lax.div(schedule.tiles - program + (programs - 1), jnp.int32(programs))
+    return lax.div(schedule.tiles - program + (programs - 1), jnp.int32(programs))
 
-    @pl.loop(0, count)
+
+def _for_each_tile(schedule: Schedule, body: Callable[[_Tile, jax.Array], None]) -> None:
+    """Calls `body` with each tile of this program, and the number of the tile's first step."""
+
+    @pl.loop(0, _tile_count(schedule))
     def _(wave: jax.Array) -> None:
-        stack, place = _divmod(wave * programs + program, math.prod(schedule.grid))
+        index = wave * lax.axis_size("program") + lax.axis_index("program")
+        stack, place = _divmod(index, math.prod(schedule.grid))
         i, j = plgpu.planar_snake(place, schedule.grid, 1, _SNAKE_WIDTH)
         body(_Tile(*_divmod(stack, schedule.problem.batch), i, j), wave * schedule.steps)
 
-    return count * schedule.steps
 
-
-def _produce(
-    schedule: Schedule, planes: Sequence[Ref], specs: Sequence[plgpu.BlockSpec], scratch: _Scratch
+def _load(
+    schedule: Schedule, scratch: _Scratch, planes: Sequence[Ref], specs: Sequence[plgpu.BlockSpec]
 ) -> None:
-    # Converting trails loading by this much, so that the wait for a free slot in the ring also
-    # shows that the consumers have finished with the staging slot.
-    lag = schedule.config.stages - STAGING_SLOTS
-
-    def convert(step: jax.Array) -> None:
-        slot = lax.rem(step, jnp.int32(STAGING_SLOTS))
-        right = scratch.ring.wait(step)[len(schedule.left_blocks) :]
-        stages.convert_through_smem(schedule, right, [staged.at[slot] for staged in scratch.staging])
-        plgpu.barrier_arrive(scratch.converted.at[slot])
-
-    def load_tile(tile: _Tile, first_step: jax.Array) -> None:
+    def load_tile(tile: _Tile, start: jax.Array) -> None:
         @pl.loop(0, schedule.steps)
         def _(k: jax.Array) -> None:
-            step = first_step + k
-            scratch.ring.claim(step)
-            scratch.ring.fill(step, planes, specs, tile, tile.split * schedule.steps + k)
-            if schedule.right.converts:
-                pl.when(step >= lag)(lambda: convert(step - lag))
+            scratch.ring.fetch(start + k, planes, specs, tile, tile.split * schedule.steps + k)
 
-    steps = _for_each_tile(schedule, load_tile)
-
-    @pl.loop(steps, steps + schedule.config.stages)
-    def _drain(step: jax.Array) -> None:
-        scratch.ring.claim(step)
-        if schedule.right.converts:
-            pl.when((step >= lag) & (step - lag < steps))(lambda: convert(step - lag))
+    _for_each_tile(schedule, load_tile)
+    scratch.ring.drain(_tile_count(schedule) * schedule.steps)
 
 
-def _consume(schedule: Schedule, warpgroup: jax.Array, scratch: _Scratch, out: Ref) -> None:
+def _convert(schedule: Schedule, scratch: _Scratch) -> None:
+    ring, staging, steps = scratch.ring, scratch.staging, _tile_count(schedule) * schedule.steps
+    assert staging is not None
+
+    @pl.loop(0, steps)
+    def _(step: jax.Array) -> None:
+        planes = ring.wait(step)[len(schedule.left_blocks) :]
+        stages.convert_through_smem(schedule, planes, staging.claim(step))
+        staging.publish(step)
+
+    staging.drain(steps)
+
+
+def _consume(schedule: Schedule, scratch: _Scratch, warpgroup: jax.Array, out: Ref) -> None:
     shape = schedule.register_block
     row = warpgroup * shape[0]
     accumulator = plgpu.ACC(shape, jnp.float32)
@@ -202,12 +190,12 @@ def _consume(schedule: Schedule, warpgroup: jax.Array, scratch: _Scratch, out: R
         def _(step: jax.Array) -> None:
             blocks = scratch.ring.wait(step)
             left, right = blocks[: len(schedule.left_blocks)], blocks[len(schedule.left_blocks) :]
-            if schedule.right.converts:
-                slot = lax.rem(step, jnp.int32(STAGING_SLOTS))
-                plgpu.barrier_wait(scratch.converted.at[slot])
-                right = [*right[:-1], *(staged.at[slot] for staged in scratch.staging)]
+            if scratch.staging:
+                right = [*right[:-1], *scratch.staging.wait(step)]
             stages.multiply(schedule, main, cross, left, right, row)
             scratch.ring.release(step)
+            if scratch.staging:
+                scratch.staging.release(step)
 
         return main[...]
 
@@ -215,7 +203,10 @@ def _consume(schedule: Schedule, warpgroup: jax.Array, scratch: _Scratch, out: R
         length = _FLUSH_K // schedule.config.block_k
 
         def add_chunk(chunk: jax.Array, total: jax.Array) -> jax.Array:
-            bounds = start + chunk * length, start + jnp.minimum((chunk + 1) * length, schedule.steps)
+            bounds = (
+                start + chunk * length,
+                start + jnp.minimum((chunk + 1) * length, schedule.steps),
+            )
             return total + pl.run_scoped(functools.partial(accumulate, *bounds, cross), accumulator)
 
         zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), stages.WGMMA)

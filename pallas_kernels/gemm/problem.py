@@ -90,7 +90,9 @@ class Problem:
 
         batch = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
         (m, k), n = a.shape[-2:], b.shape[-1]
-        return cls(batch, m, k, n, operand(a, not a.transposed), operand(b, b.transposed), out_dtype)
+        return cls(
+            batch, m, k, n, operand(a, not a.transposed), operand(b, b.transposed), out_dtype
+        )
 
     @property
     def passes(self) -> int:

@@ -12,17 +12,18 @@ import numpy as np
 from pallas_kernels import tiers
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Operand, Problem
-from pallas_kernels.tiers import Block, cdiv
+from pallas_kernels.tiers import Block, cdiv, round_up
 
 T = TypeVar("T")
-X = {}
 
 WGMMA_ROWS = 64
 STAGING_SLOTS = 2  # One is written while the other is multiplied.
 OUTBOX_SLOTS = 2  # One is written while the other is sent.
 
 _OUTBOX_COLUMNS = 32
-_ACCUMULATOR_REGISTERS = 192  # Of a thread's 232. The rest hold addresses and the left operand.
+_ACCUMULATOR_REGISTERS = (
+    192  # Of a thread's 240 at most. The rest hold addresses and the left operand.
+)
 _LONGEST_K = 65_536  # For one program, whose accumulator of cross terms is never emptied.
 
 
@@ -36,6 +37,7 @@ class Side:
       block: The length of a block along that axis.
       packs: Whether the pack kernel makes its terms.
       converts: Whether the GEMM makes its terms.
+      transposes: Whether it is copied into the other storage order first.
     """
 
     operand: Operand
@@ -43,13 +45,15 @@ class Side:
     block: int
     packs: bool
     converts: bool
+    transposes: bool
 
     @classmethod
     def of(cls, operand: Operand, size: int, block: int, packs: bool) -> Self:
         packs, converts = (packs, not packs) if operand.terms > 1 else (False, False)
         dtypes = (BFLOAT16, BFLOAT16) if packs else operand.dtypes
-        # A block narrower than a strip must be K-major. Such an operand is small: it is transposed.
-        return cls(Operand(dtypes, operand.k_major or block < 64), size, block, packs, converts)
+        transposes = block < 64 and not operand.k_major  # Its rows would be shorter than a strip.
+        received = Operand(dtypes, operand.k_major or transposes)
+        return cls(received, size, block, packs, converts, transposes)
 
     def as_stored(self, outer: T, k: T) -> tuple[T, T]:
         return (outer, k) if self.operand.k_major else (k, outer)
@@ -96,6 +100,10 @@ class Schedule:
     def consumers(self) -> int:
         """Warpgroups that multiply. Each takes a band of the tile's rows."""
         return min(2, self.left.block // WGMMA_ROWS)
+
+    @property
+    def warpgroups(self) -> int:
+        return self.consumers + 1 + self.right.converts
 
     @property
     def register_block(self) -> tuple[int, int]:
@@ -148,7 +156,10 @@ class Schedule:
         return Block(self._shape(side), BFLOAT16, self.depth, swizzled=True, tiled=True)
 
     def _for_registers(self, dtype: np.dtype) -> Block:
-        if X.get("hi") and dtype == BFLOAT16: return self._for_wgmma(self.left)
+        rows, columns = self.left.as_stored(self.left.size, self.problem.k)
+        # A first term that `wgmma` reads in place saves registers, but is not worth padding for.
+        if dtype == BFLOAT16 and self.right.block >= 64 and rows % 8 == columns % self.depth == 0:
+            return self._for_wgmma(self.left)
         shape, widest_swizzle = self._shape(self.left), 128 // dtype.itemsize
         if self.left.operand.k_major:
             return Block(shape, dtype, min(self.depth, widest_swizzle), swizzled=True)
@@ -159,6 +170,22 @@ class Schedule:
             return self._for_wgmma(self.right)  # It is a term as it is.
         return Block(self._shape(self.right), dtype, self.depth)
 
+    # The matrices in HBM.
+
+    @property
+    def padded_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The stored shapes that the left and the right operand must have for TMA."""
+
+        def padded(side: Side, blocks: list[Block]) -> tuple[int, int]:
+            rows, columns = side.as_stored(side.size, self.problem.k)
+            if side.packs:
+                return round_up(rows, 8), round_up(columns, 64)
+            if blocks[0].tiled:
+                return round_up(rows, 8) if rows > 8 else rows, round_up(columns, blocks[0].strip)
+            return rows, round_up(columns, 16 // blocks[-1].dtype.itemsize)
+
+        return padded(self.left, self.left_blocks), padded(self.right, self.right_blocks)
+
     # The budgets.
 
     @property
@@ -166,13 +193,30 @@ class Schedule:
         buffers = [(self.config.stages, block) for block in self.left_blocks + self.right_blocks]
         buffers += [(STAGING_SLOTS, block) for block in self.staging_blocks]
         buffers += [(self.consumers * OUTBOX_SLOTS, self.outbox_block)]
-        return tiers.footprint(buffers, barriers=2 * self.config.stages + STAGING_SLOTS)
+        slots = self.config.stages + STAGING_SLOTS * self.right.converts
+        return tiers.footprint(buffers, barriers=2 * slots)
 
     @property
     def accumulator_registers(self) -> int:
         """Per thread: the leading product, and with several passes its total and the cross terms."""
         rows, columns = self.register_block
         return rows * columns // 128 * (1 if self.problem.passes == 1 else 3)
+
+    @property
+    def trades_registers(self) -> bool:
+        """Whether the consumers need more than an equal share of the core's registers."""
+        return self.warpgroups > 2 and self.accumulator_registers + 64 > self._equal_share
+
+    @property
+    def registers(self) -> tuple[int, int, int]:
+        """For a thread of the loader, of the converter and of a consumer, after trading."""
+        loader, converter = 24, 40 * self.right.converts
+        rest = self._equal_share * self.warpgroups - loader - converter
+        return loader, converter, min(240, rest // self.consumers // 8 * 8)
+
+    @property
+    def _equal_share(self) -> int:
+        return 512 // self.warpgroups // 8 * 8
 
     @property
     def obstacle(self) -> str | None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import bits
 from pallas_kernels.gemm.schedule import OUTBOX_SLOTS, WGMMA_ROWS, Schedule
-from pallas_kernels.ring import Index, Ref, window
+from pallas_kernels.ring import Index, Ref, store_anyhow, window
 
 WGMMA = plgpu.Layout.WGMMA
 
@@ -61,7 +61,7 @@ def convert_in_registers(
 def convert_through_smem(schedule: Schedule, planes: Sequence[Ref], staged: Sequence[Ref]) -> None:
     """Kern, for the right operand: writes the terms that are not among its planes to `staged`."""
     rows, columns = schedule.staging_blocks[0].shape
-    # A few rows at a time, because the producer has few registers.
+    # A few rows at a time, because the converter has few registers.
     width = schedule.depth
     height = min(rows, 1024 // width)
     vector = height * width // 128
@@ -78,27 +78,23 @@ def convert_through_smem(schedule: Schedule, planes: Sequence[Ref], staged: Sequ
             terms = bits.split([plgpu.load(ref, layout=layout, optimized=False) for ref in sources])
             for ref, term in zip(destinations, terms[-len(staged) :], strict=True):
                 ref[...] = term
-    plgpu.commit_smem()
+
+
+def left_terms(schedule: Schedule, planes: Sequence[Ref], row: Index, k: int) -> list[Ref]:
+    """Returns a band's terms: in place where `wgmma` can read them, and else in registers."""
+    rows = schedule.register_block[0]
+    made = convert_in_registers(schedule, planes, row, k) if schedule.left.converts else ()
+    in_place = [p for p, block in zip(planes, schedule.left_blocks, strict=True) if block.tiled]
+    return [*(left_views(schedule, p, row, rows, k)[0] for p in in_place), *made[len(in_place) :]]
 
 
 def multiply(
     schedule: Schedule, main: Ref, cross: Ref, left: Sequence[Ref], right: Sequence[Ref], row: Index
 ) -> None:
     """Adds one step's products to a consumer's accumulators, and waits for them."""
-    rows = schedule.register_block[0]
     for k in range(0, schedule.config.block_k, schedule.depth):
         b_hi, *b_residual = (right_view(schedule, term, k) for term in right)
-        if schedule.left.converts and schedule.left_blocks[0].tiled:
-            a_hi = left_views(schedule, left[0], row, rows, k)[0]
-            plgpu.wgmma(main, a_hi, b_hi)
-            for term in b_residual:
-                plgpu.wgmma(cross, a_hi, term)
-            plgpu.wgmma(cross, convert_in_registers(schedule, left, row, k)[1], b_hi)
-            continue
-        if schedule.left.converts:
-            a_hi, *a_residual = convert_in_registers(schedule, left, row, k)
-        else:
-            a_hi, *a_residual = (left_views(schedule, term, row, rows, k)[0] for term in left)
+        a_hi, *a_residual = left_terms(schedule, left, row, k)
         plgpu.wgmma(main, a_hi, b_hi)
         for term in b_residual:
             plgpu.wgmma(cross, a_hi, term)
@@ -120,9 +116,9 @@ def store(
         part = pl.ds(row + i, WGMMA_ROWS), pl.ds(column + j, width)
         plgpu.wait_smem_to_gmem(min(len(pieces), OUTBOX_SLOTS) - 1, wait_read_only=True)
         if schedule.config.swap:
-            slot.transpose((1, 0))[...] = plgpu.layout_cast(piece, _WGMMA_SCALARS)
+            store_anyhow(slot.transpose((1, 0)), plgpu.layout_cast(piece, _WGMMA_SCALARS))
         else:
-            slot[...] = piece
+            store_anyhow(slot, piece)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(slot, out.at[part[::-1] if schedule.config.swap else part])
 

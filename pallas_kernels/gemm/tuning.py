@@ -17,6 +17,7 @@ from pallas_kernels.hardware import Gpu
 
 _TABLES = Path(__file__).parent / "tables"
 _MOST_STAGES = 8
+_MOST_K_IN_FLIGHT = 512  # Deeper pipelines hide no more latency, and measure slower.
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)
 
 
@@ -33,8 +34,8 @@ def xla_advantage(problem: Problem) -> str | None:
 
 def look_up(problem: Problem, gpu: Gpu, strategy: Strategy | None = None) -> Config | None:
     """Returns the fastest config that the tuner found for this very problem on this GPU."""
-    configs = _table(table_path(gpu)).get(table_key(problem), ())
-    return next((config for config in configs if strategy in (None, config.strategy)), None)
+    config = _table(table_path(gpu)).get(table_key(problem))
+    return config if config and strategy in (None, config.strategy) else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -77,9 +78,9 @@ def _planes(operand: Operand) -> str:
 
 
 @functools.cache
-def _table(path: Path) -> dict[str, list[Config]]:
+def _table(path: Path) -> dict[str, Config]:
     entries = json.loads(path.read_bytes()) if path.exists() else {}
-    return {key: [Config.from_json(json.dumps(c)) for c in configs] for key, configs in entries.items()}
+    return {key: Config.from_json(json.dumps(config)) for key, config in entries.items()}
 
 
 def _distinct_strategies(problem: Problem) -> list[Strategy]:
@@ -102,11 +103,14 @@ def _variations(smallest: Schedule, gpu: Gpu, every_depth: bool) -> Iterator[Sch
         config = dataclasses.replace(schedule.config, **changes)  # type: ignore[arg-type]
         return dataclasses.replace(schedule, config=config)
 
-    deepest_first = (varied(smallest, stages=stages) for stages in range(_MOST_STAGES, 1, -1))
+    most = min(_MOST_STAGES, max(3, _MOST_K_IN_FLIGHT // smallest.config.block_k))
+    deepest_first = (varied(smallest, stages=stages) for stages in range(most, 1, -1))
     fitting = (schedule for schedule in deepest_first if not schedule.obstacle)
     for schedule in fitting if every_depth else itertools.islice(fitting, 1):
         for split_k in _SPLITS:
-            if split_k == 1 or (split_k <= schedule.steps and split_k * schedule.tiles <= 4 * gpu.cores):
+            if split_k == 1 or (
+                split_k <= schedule.steps and split_k * schedule.tiles <= 4 * gpu.cores
+            ):
                 yield (split := varied(schedule, split_k=split_k))
                 if every_depth and split.tiles > gpu.cores:
                     yield varied(split, persistent=False)

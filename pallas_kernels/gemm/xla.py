@@ -14,7 +14,7 @@ from jax import lax
 from pallas_kernels import bits
 from pallas_kernels.gemm.problem import BFLOAT16, Matrix, Problem
 
-_CPU_BLOCK_K, _CPU_BLOCK_OUTER = 256, 4096  # Decoded, such a block stays in the cache.
+_CPU_BLOCK = 256, 4096  # Decoded, such a block stays in the cache.
 _TENSOR_CORE_BLOCK_K = 1024  # Tensor cores truncate as they accumulate.
 _FLOAT_BLOCK_K = 4096
 
@@ -22,19 +22,20 @@ Product = Callable[[Matrix, Matrix], jax.Array]
 
 
 def on_cpu(a: Matrix, b: Matrix) -> jax.Array:
-    """Multiplies the decoded values, and decodes no more than a block of either at a time."""
-
-    def sum_over_k(a: Matrix, b: Matrix) -> jax.Array:
-        return _sum_over_k(_float_dot, a, b, _CPU_BLOCK_K)
-
-    axis = -2 if a.shape[-2] > b.shape[-1] else -1
+    """Multiplies the decoded values, and decodes no more than a block of the larger at a time."""
+    problem = Problem.of(a, b)
+    axis, larger = (-2, problem.a) if problem.m > problem.n else (-1, problem.b)
+    # With little arithmetic, the block lies along the stored rows. With much, few sums are stored.
+    is_deep = larger.k_major or min(problem.m, problem.n) >= 128
+    block_outer, block_k = _CPU_BLOCK if is_deep else _CPU_BLOCK[::-1]
 
     def put(out: jax.Array, start: jax.Array | int, size: int) -> jax.Array:
         x, y = (_part(a, axis, start, size), b) if axis == -2 else (a, _part(b, axis, start, size))
-        return lax.dynamic_update_slice_in_dim(out, sum_over_k(x, y), start, out.ndim + axis)
+        part = _sum_over_k(float_dot, x, y, block_k)
+        return lax.dynamic_update_slice_in_dim(out, part, start, out.ndim + axis)
 
     out = zeros(a, b)
-    return _in_blocks(put, out, out.shape[axis], _CPU_BLOCK_OUTER)
+    return _in_blocks(put, out, out.shape[axis], block_outer)
 
 
 def on_accelerator(a: Matrix, b: Matrix, exact_products: bool) -> jax.Array:
@@ -45,7 +46,7 @@ def on_accelerator(a: Matrix, b: Matrix, exact_products: bool) -> jax.Array:
     if 1 in (problem.m, problem.n):
         return _multiply_and_reduce(a, b)
     if exact_products or problem.is_wide:
-        return _sum_over_k(_float_dot, a, b, _FLOAT_BLOCK_K)
+        return _sum_over_k(float_dot, a, b, _FLOAT_BLOCK_K)
     return _sum_over_k(_bfloat16_passes, a, b, _TENSOR_CORE_BLOCK_K)
 
 
@@ -55,7 +56,8 @@ def zeros(a: Matrix, b: Matrix) -> jax.Array:
     return jnp.zeros((*batch, a.shape[-2], b.shape[-1]), Problem.of(a, b).sum_dtype)
 
 
-def _float_dot(a: Matrix, b: Matrix) -> jax.Array:
+def float_dot(a: Matrix, b: Matrix) -> jax.Array:
+    """Decodes both operands whole, and multiplies them in float arithmetic."""
     return _dot(*_decode(a, b), a, b)
 
 
@@ -110,8 +112,10 @@ def _part(x: Matrix, axis: int, start: jax.Array | int, size: int) -> Matrix:
     stored_axis = len(x.shape) + (-3 - axis if x.transposed else axis)
 
     def cut(plane: jax.Array) -> jax.Array:
-        # On a CPU, XLA would widen the whole of a bfloat16 plane in order to slice it.
-        raw = bits.bitcast(plane, jnp.uint16) if plane.dtype == BFLOAT16 else plane
-        return bits.bitcast(lax.dynamic_slice_in_dim(raw, start, size, stored_axis), plane.dtype)
+        if plane.dtype != BFLOAT16 or jax.__version_info__ >= (0, 11):
+            return lax.dynamic_slice_in_dim(plane, start, size, stored_axis)
+        # This XLA would widen the whole plane to slice it, and would move a bitcast out of the loop.
+        raw = bits.bitcast(lax.optimization_barrier((plane, start))[0], jnp.uint16)
+        return bits.bitcast(lax.dynamic_slice_in_dim(raw, start, size, stored_axis), BFLOAT16)
 
     return x.map(cut)

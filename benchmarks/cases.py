@@ -1,0 +1,133 @@
+"""The products that are measured: their names, their operands, and the check of their results."""
+
+import dataclasses
+import re
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+import flyte_jax as fj
+from pallas_kernels import bits
+from pallas_kernels.gemm.problem import Matrix, Problem
+
+Operand = fj.FlyteArray | jax.Array
+
+_BITS = {"bfloat16": 16, "float32": 32, "float64": 64} | {
+    f"flyte{n}": n for n in (16, 24, 40, 48, 56)
+}
+_TYPE, _SIZE = "|".join(_BITS), "[1-9][0-9]{0,8}"
+_NAME = re.compile(rf"(?:({_SIZE})x)?({_SIZE})x({_SIZE})x({_SIZE})(?::({_TYPE})@({_TYPE})(\.T)?)?")
+_SAMPLED = 256  # Rows, and columns, of a result that are checked.
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A product, named as "[BATCHx]MxKxN[:A@B[.T]]". With `.T`, B is stored as N × K."""
+
+    m: int
+    k: int
+    n: int
+    a: str = "flyte24"
+    b: str = "flyte24"
+    transposed: bool = False
+    batch: int = 1
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        if not (match := _NAME.fullmatch(name.strip())):
+            raise ValueError(
+                f"{name!r} is not a product. Write [BATCHx]MxKxN[:A@B[.T]], as in "
+                f"16x4096x4096:float32@flyte24.T, with types from {', '.join(_BITS)}."
+            )
+        batch, m, k, n, a, b, transposed = match.groups()
+        return cls(
+            int(m), int(k), int(n), a or cls.a, b or cls.b, bool(transposed), int(batch or 1)
+        )
+
+    def __str__(self) -> str:
+        batch = f"{self.batch}x" if self.batch > 1 else ""
+        return f"{batch}{self.m}x{self.k}x{self.n}:{self.a}@{self.b}{'.T' * self.transposed}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.k * self.n
+
+    @property
+    def is_wide(self) -> bool:
+        return max(_BITS[self.a], _BITS[self.b]) > 32
+
+    @property
+    def tolerance(self) -> float:
+        """The accuracy contract. For two 16-bit operands it is the hardware's, which grows with K."""
+        widest = max(_BITS[self.a], _BITS[self.b])
+        return {16: 1e-4, 24: 5e-6, 32: 1e-5}.get(widest, 1e-13)
+
+    @property
+    def result_type(self) -> jax.ShapeDtypeStruct:
+        dtype = np.float64 if self.is_wide else np.float32
+        return jax.ShapeDtypeStruct(self.shape(self.m, self.n), dtype)
+
+    def shape(self, rows: int, columns: int) -> tuple[int, ...]:
+        return (self.batch, rows, columns) if self.batch > 1 else (rows, columns)
+
+    def problem(self) -> Problem:
+        a, b = (tuple(jax.tree.leaves(x)) for x in jax.eval_shape(self.random_operands))
+        return Problem.of(Matrix(a), Matrix(b, self.transposed))
+
+    def explain(self, **options: Any) -> Any:
+        found = []  # Under tracing, as in `multiply`, where a transposition costs nothing.
+        jax.eval_shape(
+            lambda: found.append(fj.explain(*self.oriented(*self.random_operands()), **options))
+        )
+        return found[0]
+
+    def random_operands(self) -> tuple[Operand, Operand]:
+        """Returns normal operands, as they are stored."""
+        b_shape = (self.n, self.k) if self.transposed else (self.k, self.n)
+        a, b = (
+            jax.random.normal(jax.random.key(seed), self.shape(*shape))
+            for seed, shape in enumerate([(self.m, self.k), b_shape])
+        )
+        return store(a, self.a), store(b, self.b)
+
+    def oriented(self, a: Any, b: Any) -> tuple[Any, Any]:
+        return a, b.mT if self.transposed else b
+
+    def multiply(self, a: Operand, b: Operand, **options: Any) -> jax.Array:
+        return fj.matmul(*self.oriented(a, b), **options)
+
+    def sample_operands(self, a: Operand, b: Operand) -> tuple[jax.Array, jax.Array]:
+        """Returns the values whose product is `sample_result`."""
+        a, b = self.oriented(a, b)
+        return values(a[..., _spread(self.m), :]), values(b[..., _spread(self.n)])
+
+    def sample_result(self, result: jax.Array) -> jax.Array:
+        return result[..., _spread(self.m), :][..., _spread(self.n)]
+
+
+def store(x: jax.Array, type_name: str) -> Operand:
+    return fj.encode(x, type_name) if type_name.startswith("flyte") else x.astype(type_name)
+
+
+def values(x: Operand) -> jax.Array:
+    """Returns the exact values, as float32 or float64."""
+    return bits.join(jax.tree.leaves(x))  # Not `astype`: XLA would undo the rounding before it.
+
+
+def exact_product(a: jax.Array, b: jax.Array) -> np.ndarray:
+    return np.asarray(a, np.float64) @ np.asarray(b, np.float64)
+
+
+def checked_error(result: jax.Array, exact: np.ndarray, tolerance: float, name: str) -> float:
+    """Returns the relative error of `result`, or raises if it is too large."""
+    distance = np.linalg.norm(np.asarray(result, np.float64) - exact)
+    error = float(distance / np.linalg.norm(exact)) if distance else 0.0
+    if not error <= tolerance:
+        raise ArithmeticError(f"{name} has an error of {error:.1e}, above {tolerance:.0e}.")
+    return error
+
+
+def _spread(size: int) -> np.ndarray:
+    """Returns indices that reach both edges and, up to a size of 8,192, every tile between."""
+    return np.linspace(0, size - 1, min(size, _SAMPLED)).astype(np.int32)

@@ -1,0 +1,131 @@
+"""`fj.matmul` beside XLA's products of the same values: compiled, checked, then timed in turns."""
+
+import functools
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import report
+from benchmarks.cases import Case, Operand, checked_error, exact_product, store, values
+from benchmarks.timing import Call, measure_kernels
+
+_BF16X3 = jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3
+
+
+def _same(x: Operand) -> Operand:
+    return x
+
+
+class Contender(NamedTuple):
+    """A product, the error that shows it is broken, and the form in which it keeps its operands."""
+
+    multiply: Callable[[Any, Any], jax.Array]
+    tolerance: float
+    keep: Callable[[Operand], Operand] = _same
+    implementation: str = "xla"
+
+
+Field = Callable[[Case], Mapping[str, Contender]]  # The first contender is the one compared with.
+
+
+def ours(case: Case, **options: Any) -> Contender:
+    with jax.enable_x64(case.is_wide):
+        choice = case.explain(**options)
+    ran = " ".join(filter(None, [choice.implementation, choice.strategy]))
+    return Contender(functools.partial(case.multiply, **options), case.tolerance, _same, ran)
+
+
+@functools.cache
+def contenders(case: Case) -> dict[str, Contender]:
+    def dot(precision: Any) -> Callable[[Any, Any], jax.Array]:
+        sums = jnp.float64 if case.is_wide else jnp.float32
+        matmul = functools.partial(jnp.matmul, precision=precision, preferred_element_type=sums)
+        return lambda a, b: matmul(*case.oriented(a, b))
+
+    def decode_then(precision: Any) -> Callable[[Any, Any], jax.Array]:
+        return lambda a, b: dot(precision)(values(a), values(b))
+
+    def narrow(x: Operand) -> jax.Array:
+        return x.astype(jnp.bfloat16)
+
+    if case.is_wide or jax.default_backend() == "cpu":  # Its bfloat16 presets are float32 inside.
+        name, tolerance = ("float64", 1e-13) if case.is_wide else ("float32", 1e-5)
+        return {
+            "fj.matmul": ours(case),
+            f"XLA {name}": Contender(dot("highest"), tolerance, values),
+            "decode, then dot": Contender(decode_then("highest"), tolerance),
+        }
+    return {
+        "fj.matmul": ours(case),
+        "XLA float32": Contender(dot("highest"), 1e-5, values),
+        "XLA TF32": Contender(dot("default"), 2e-3, values),
+        "XLA bf16x3": Contender(dot(_BF16X3), 2e-4, values),
+        "XLA bfloat16": Contender(dot("default"), 2e-2, narrow),
+        "decode, then bf16x3": Contender(decode_then(_BF16X3), 2e-4),
+    }
+
+
+def compile_all(cases: Sequence[Case], field: Field = contenders) -> None:
+    """Compiles ahead and in parallel, because XLA tunes each of its products for seconds."""
+    jobs = [(_compile_helpers, case, field) for case in dict.fromkeys(cases)]
+    jobs += [(_compile, case, entry) for _, case, _ in jobs for entry in field(case).values()]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(operator.call, *zip(*jobs, strict=True)))
+
+
+def compare(
+    case: Case, field: Field = contenders, weight: jax.Array | None = None
+) -> Iterator[report.Row]:
+    """Checks and times each contender, on random operands or with `weight` as B."""
+    entries, (random_operands, prepare, sample_result) = field(case), _compile_helpers(case, field)
+    with jax.enable_x64(case.is_wide):
+        a, b = random_operands()
+        sample, kept = prepare(a, b if weight is None else store(weight, case.b))
+        exact = exact_product(*sample)
+        calls = {name: Call(_compile(case, entry), kept[name]) for name, entry in entries.items()}
+        errors = {
+            name: checked_error(
+                sample_result(call()), exact, entries[name].tolerance, f"{name} on {case}"
+            )
+            for name, call in calls.items()
+        }
+        times = measure_kernels(calls)
+    for name, call in calls.items():
+        memory: Any = call.function.memory_analysis()
+        yield {
+            "case": str(case),
+            "contender": name,
+            "microseconds": times[name],
+            "ratio": times[name] / next(iter(times.values())),
+            "error": errors[name],
+            "operand_bytes": sum(x.nbytes for x in call.args),
+            "temporary_bytes": memory.temp_size_in_bytes,
+            "implementation": entries[name].implementation,
+        }
+
+
+@functools.cache
+def _compile(case: Case, contender: Contender) -> jax.stages.Compiled:
+    with jax.enable_x64(case.is_wide):
+        kept = jax.eval_shape(lambda: [contender.keep(x) for x in case.random_operands()])
+        return jax.jit(contender.multiply).lower(*kept).compile()
+
+
+@functools.cache
+def _compile_helpers(case: Case, field: Field) -> list[jax.stages.Compiled]:
+    def prepare(a: Operand, b: Operand) -> Any:
+        kept = {name: (entry.keep(a), entry.keep(b)) for name, entry in entries.items()}
+        return case.sample_operands(a, b), kept
+
+    entries = field(case)
+    with jax.enable_x64(case.is_wide):
+        return [
+            jax.jit(case.random_operands).lower().compile(),
+            jax.jit(prepare).lower(*jax.eval_shape(case.random_operands)).compile(),
+            jax.jit(case.sample_result).lower(case.result_type).compile(),
+        ]

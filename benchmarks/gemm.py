@@ -1,0 +1,54 @@
+"""Times `fj.matmul` beside XLA's products of the same values.
+
+python -m benchmarks.gemm --cases=4096x4096x4096,16x8192x8192:float32@flyte24.T
+python -m benchmarks.gemm --weights=model.safetensors --tensors='h.0.*' --rows=16,1024
+"""
+
+import sys
+from collections.abc import Sequence
+
+import jax
+from absl import app, flags
+
+from benchmarks import report, suites, weights
+from benchmarks.cases import Case
+from benchmarks.compare import compare, compile_all
+
+_CASES = flags.DEFINE_list("cases", None, f"[BATCHx]MxKxN[:A@B[.T]], or {list(suites.SUITES)}.")
+_WEIGHTS = flags.DEFINE_string("weights", None, "A safetensors file whose matrices to multiply by.")
+_TENSORS = flags.DEFINE_string("tensors", "*", "With --weights: a shell pattern for their names.")
+_ROWS = flags.DEFINE_list("rows", "16,1024", "With --weights: the values of M.")
+_OUT = flags.DEFINE_string("out", None, "Where to write the results as JSON.")
+
+
+def _jobs() -> list[tuple[Case, str | None]]:
+    if _WEIGHTS.value is None:
+        default = "gpu" if jax.default_backend() == "gpu" else "cpu"
+        return [(case, None) for case in suites.parse(_CASES.value or [default])]
+    if _CASES.value:
+        raise ValueError("Got both --cases and --weights. Give one.")
+    return [
+        (Case.parse(f"{m.strip()}x{k}x{n}:float32@flyte24{order}"), name)
+        for name, (rows, columns) in weights.matrix_shapes(_WEIGHTS.value, _TENSORS.value).items()
+        for k, n, order in ((rows, columns, ""), (columns, rows, ".T"))
+        for m in _ROWS.value
+    ]
+
+
+def main(argv: Sequence[str]) -> None:
+    with report.one_line_errors(argv, _OUT.value):
+        jobs = _jobs()
+        print(f"Compiling {len(jobs)} products for {report.machine()['device']}.", file=sys.stderr)
+        compile_all([case for case, _ in jobs])
+        rows: list[report.Row] = []
+        for case, tensor in jobs:
+            if tensor is None:
+                rows += compare(case)
+            else:
+                weight = weights.read(str(_WEIGHTS.value), tensor)
+                rows += ({"tensor": tensor, **row} for row in compare(case, weight=weight))
+        report.publish(rows, _OUT.value)
+
+
+if __name__ == "__main__":
+    app.run(main)

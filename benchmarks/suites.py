@@ -1,0 +1,62 @@
+"""The named lists of products that `--cases` accepts."""
+
+from collections.abc import Iterable
+
+from benchmarks.cases import Case
+
+
+def _cubes(*sizes: int, types: str = "flyte24@flyte24") -> list[str]:
+    return [f"{size}x{size}x{size}:{types}" for size in sizes]
+
+
+_SQUARE = _cubes(1024, 2048, 4096, 8192)
+_SKINNY = [
+    f"{m}x8192x8192:{a}@flyte24{order}"
+    for m in (1, 16)
+    for a in ("float32", "bfloat16")
+    for order in ("", ".T")
+]
+_MEDIUM = [f"{m}x8192x8192:float32@flyte24" for m in (64, 128, 256, 1024)]
+_OTHER = [
+    *_cubes(4096, types="bfloat16@flyte24"),
+    "64x512x512x512",
+    "16x768x50257:float32@flyte24",
+    "16x768x50257:float32@flyte24.T",
+    *_cubes(1000, 4097),
+]
+
+SUITES = {
+    # The products in the shipped table.
+    "table": _SQUARE + _SKINNY + _MEDIUM + _OTHER,
+    # Those, the ones that XLA serves, and some that flytes lose.
+    "gpu": [
+        *_SQUARE,
+        *_SKINNY,
+        *_MEDIUM,
+        *_OTHER,
+        *_cubes(4096, types="flyte16@flyte16"),
+        "16x8192x8192:bfloat16@flyte16",
+        *_cubes(256),
+        "16384x16384x1:flyte40@float64",
+    ],
+    "cpu": [f"{m}x4096x4096:float32@flyte24" for m in (1, 16, 512)],
+    # Layers of public models, kept out of the table in order to judge the heuristic.
+    "layers": [
+        "1024x768x2304:float32@flyte24",  # GPT-2, QKV
+        "1024x3072x768:float32@flyte24",  # GPT-2, MLP down
+        "4096x1024x4096:float32@flyte24.T",  # BERT large, MLP up
+        "6304x768x3072:float32@flyte24.T",  # ViT base, 32 images, MLP up
+        "1500x1280x5120:float32@flyte24.T",  # Whisper large, MLP up
+        "8x4096x11008:bfloat16@flyte24.T",  # Llama 2 7B, decoding, MLP up
+        "32x14336x4096:bfloat16@flyte24.T",  # Llama 3 8B, decoding, MLP down
+        "2048x4096x6144:bfloat16@flyte24.T",  # Llama 3 8B, prefill, QKV
+        "128x384x30522:float32@flyte24.T",  # MiniLM, vocabulary
+        "31488x512x3072:bfloat16@flyte24",  # HRM, gate and up
+    ],
+}
+
+
+def parse(names: Iterable[str]) -> list[Case]:
+    """Returns the products that `names` spell out, or name as suites."""
+    cases = (Case.parse(case) for name in names for case in SUITES.get(name.strip(), [name]))
+    return list(dict.fromkeys(cases))

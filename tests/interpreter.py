@@ -1,0 +1,47 @@
+"""Runs Mosaic GPU kernels on the CPU, and fails on a data race."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import numpy as np
+
+
+@contextlib.contextmanager
+def interpreting():
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    with contextlib.ExitStack() as stack:
+        if jax.__version_info__[:2] == (0, 11):
+            wgmma = gpu_callbacks.fail_on_exception(_with_registers(gpu_callbacks))
+            stack.enter_context(mock.patch.object(gpu_callbacks, "wgmma", wgmma))
+        stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
+        stack.enter_context(
+            plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+        )
+        yield
+        jax.effects_barrier()
+    assert not gpu_callbacks.get_races().races_found  # jax 0.11 only prints them.
+
+
+def _with_registers(callbacks):
+    """jax 0.11 mistakes a left operand that is held in registers for the key of a ref."""
+    from_smem = callbacks.wgmma
+
+    def wgmma(**call):
+        a = np.asarray(call["a_allocation_key_as_array"])
+        if a.ndim == 1:
+            return from_smem(**call)
+        memory, thread = callbacks._get_shared_memory(), call["thread"]
+
+        def ref(name):
+            key = callbacks.HostAllocationKey.from_array(call[f"{name}_allocation_key_as_array"])
+            transforms = callbacks._remove_noop_transforms(call[f"{name}_transforms"])
+            return key, memory.access(key, jax.tree.map(int, transforms))
+
+        b, acc = (memory.get_buffer_content(*ref(name), thread)[0] for name in ("b", "acc"))
+        memory.store_buffer_content(*ref("acc"), acc + np.matmul(a, b, dtype=acc.dtype), thread)
+        return call["token"]
+
+    return wgmma

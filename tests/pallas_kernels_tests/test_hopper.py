@@ -1,0 +1,100 @@
+"""The Hopper GEMM over its whole family: types, storage orders, blocks and ragged edges."""
+
+import functools
+import itertools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import bits
+from pallas_kernels.gemm.config import K_BLOCKS, LEFT_BLOCKS, RIGHT_BLOCKS, STRATEGIES, Config
+from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Matrix, Problem
+from pallas_kernels.gemm.schedule import Schedule
+from tests.products import GPU, INTERPRETER, compilers_smem, error, operand, running
+
+CORES = 2  # Few, so that a program's ring runs on from tile to tile.
+
+
+def matrix(shape, kind, transposed):
+    x, values = operand((*shape[:-2], *shape[:-3:-1]) if transposed else shape, kind, len(kind))
+    return Matrix(tuple(jax.tree.leaves(x)), transposed), values.mT if transposed else values
+
+
+def draw(seed, largest):
+    """Returns a random product, and a schedule that fits. Eight seeds cover strategy and swap."""
+    rng = random.Random(seed)
+    strategy, swap = list(itertools.product(STRATEGIES, [False, True]))[seed % 8]
+    m, k, n = (rng.choice([rng.randint(2, 20), *rng.sample(range(21, largest), 2)]) for _ in "mkn")
+    batches = rng.choice([((), ()), ((), ()), ((2,), (1,)), ((1, 2), (2, 1))])
+    kinds = rng.choices(["flyte24", "float32", "bfloat16"], [3, 2, seed >= 8], k=2)
+    (a, x), (b, y) = (
+        matrix((*batch, *shape), kind, transposed=rng.random() < 0.5)
+        for batch, shape, kind in zip(batches, [(m, k), (k, n)], kinds, strict=True)
+    )
+    problem = Problem.of(a, b, rng.choice([FLOAT32] * 4 + [BFLOAT16]))
+    while True:
+        blocks = [rng.choice(LEFT_BLOCKS), rng.choice(RIGHT_BLOCKS)][:: -1 if swap else 1]
+        depths = rng.choice(K_BLOCKS), rng.randint(2, 4), rng.choice([1, 1, 3])
+        schedule = Schedule.of(
+            problem, Config(strategy, *blocks, *depths, swap, rng.random() < 0.8)
+        )
+        if not schedule.obstacle and (largest > 200 or schedule.tiles <= 12):
+            return a, b, schedule, x @ y
+
+
+def gemm(schedule):
+    from pallas_kernels.gemm import hopper
+
+    return jax.jit(functools.partial(hopper.gemm, schedule=schedule, cores=CORES))
+
+
+def check(a, b, schedule, exact):
+    result = gemm(schedule)(a, b)
+    assert result.dtype == schedule.problem.out_dtype
+    assert error(result, exact) <= (1e-5 if result.dtype == FLOAT32 else 4e-3), schedule
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("seed", range(12))
+def test_random_members_in_the_interpreter(seed):
+    with running("interpreter"):
+        check(*draw(seed, largest=150))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(96))
+def test_random_members_on_the_gpu(seed):
+    check(*draw(seed, largest=1500))
+
+
+@pytest.mark.parametrize("backend", [GPU, INTERPRETER])
+def test_sums_survive_the_flush_of_the_accumulator(backend):
+    (a, x), (b, y) = matrix((64, 2300), "flyte24", False), matrix((2300, 16), "float32", True)
+    with running(backend):
+        check(a, b, Schedule.of(Problem.of(a, b), Config(STRATEGIES[3], 64, 16, 256, 2)), x @ y)
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("seed", range(100, 124))
+def test_members_lower_with_the_predicted_smem(seed):
+    a, b, schedule, _ = draw(seed, largest=300)
+    assert compilers_smem(gemm(schedule), a, b)[-1] == schedule.smem_bytes
+
+
+@pytest.mark.parametrize("backend", [GPU, INTERPRETER])
+@pytest.mark.parametrize("kind", ["flyte24", "float32"])
+def test_pack_makes_terms_that_add_up(backend, kind):
+    from pallas_kernels.gemm.pack import pack
+
+    x, values = matrix((24, 128), kind, False)
+    with running(backend):
+        hi, residual = (np.asarray(term, np.float64) for term in jax.jit(pack)(x.planes))
+    np.testing.assert_allclose(hi, values, rtol=2**-8)
+    np.testing.assert_allclose(hi + residual, values, rtol=0 if kind == "flyte24" else 2**-16)
+
+
+def test_the_compiler_keeps_the_rounding_of_a_split():
+    assert jax.jit(bits.split)([jnp.float32(1 + 2**-10)]) == (1, 2**-10)

@@ -1,0 +1,99 @@
+"""What the tests of products share: operands, the float64 oracle, and ways to see what ran."""
+
+import contextlib
+import functools
+import re
+from unittest import mock
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+import flyte_jax as fj
+from pallas_kernels import hardware
+from pallas_kernels.gemm import xla
+from tests import oracle
+
+
+def operand(shape, kind="flyte24", seed=0, positive=False):
+    """Returns a random operand, and its values by the oracle."""
+    rng = np.random.default_rng([seed, *shape])
+    return stored(rng.random(shape) if positive else rng.standard_normal(shape), kind)
+
+
+def stored(values, kind="flyte24"):
+    if kind.startswith("flyte"):
+        return fj.encode(np.asarray(values, np.float64), kind), oracle.round_to(values, kind)
+    values = np.asarray(values).astype(jnp.dtype(kind))
+    return jnp.asarray(values), values.astype(np.float64)
+
+
+def error(result, exact):
+    chex.assert_shape(result, exact.shape)
+    return np.linalg.norm(oracle.widen(result) - exact) / (np.linalg.norm(exact) or 1)
+
+
+def tolerance(*kinds):
+    return 1e-5 if "float32" in kinds else 5e-6
+
+
+def kernels(function, *args):
+    """Returns the names of the kernels in a function that is lowered for CUDA."""
+    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    return re.findall(r"@mosaic_gpu_v2.*?(flyte_\w+?)_mosaic_gpu", text)
+
+
+def compilers_smem(function, *args):
+    """Returns the SMEM bytes with which each kernel in a function is launched."""
+    from jax.experimental.mosaic.gpu import core
+
+    with mock.patch.object(core, "_launch", wraps=core._launch) as launch:
+        kernels(function, *args)
+    return [core._smem_tree_size(call.args[4]) for call in launch.call_args_list]
+
+
+def as_if_on(name=hardware.H100.name, **axes):
+    """A context in which products are chosen for a GPU that need not be there."""
+    types = (jax.sharding.AxisType.Explicit,) * len(axes)
+    device = AbstractDevice(device_kind=name, num_cores=132, platform="cuda")
+    mesh = AbstractMesh(tuple(axes.values()), tuple(axes), types, abstract_device=device)
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+@contextlib.contextmanager
+def tensor_core_passes_on_cpu():
+    """Sends the CPU down the path of a GPU that has no kernels."""
+    passes = functools.partial(xla.on_accelerator, exact_products=False)
+    jax.clear_caches()
+    with mock.patch.object(xla, "on_cpu", passes):
+        yield
+    jax.clear_caches()
+
+
+@contextlib.contextmanager
+def running(backend):
+    """Yields `matmul` on a backend. It checks that the implementation is the one meant."""
+    implementation = "xla" if backend.startswith("xla") else "mosaic_gpu"
+
+    def matmul(a, b, **options):
+        product = functools.partial(fj.matmul, implementation=implementation, **options)
+        text = str(jax.make_jaxpr(product)(a, b))
+        is_empty = 0 in np.shape(a) + np.shape(b)
+        assert ("flyte_gemm" in text) == (implementation == "mosaic_gpu" and not is_empty)
+        return product(a, b)
+
+    if backend == "interpreter":
+        from tests.interpreter import interpreting as context
+    else:
+        context = tensor_core_passes_on_cpu if backend == "xla_passes" else contextlib.nullcontext
+    with context():
+        yield matmul
+
+
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+INTERPRETER = pytest.param("interpreter", marks=pytest.mark.interpreter)
+FAST_BACKENDS = ["xla", "xla_passes", GPU]
+BACKENDS = [*FAST_BACKENDS, INTERPRETER]
