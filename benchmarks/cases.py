@@ -59,7 +59,7 @@ class Case:
 
     @property
     def tolerance(self) -> float:
-        """The accuracy contract. For two 16-bit operands it is the hardware's, which grows with K."""
+        """The accuracy contract. For two 16-bit operands, that of one hardware accumulator."""
         widest = max(_BITS[self.a], _BITS[self.b])
         return {16: 1e-4, 24: 5e-6, 32: 1e-5}.get(widest, 1e-13)
 

@@ -72,7 +72,7 @@ def contenders(case: Case) -> dict[str, Contender]:
 
 def compile_all(cases: Sequence[Case], field: Field = contenders) -> None:
     """Compiles ahead and in parallel, because XLA tunes each of its products for seconds."""
-    jobs = [(_compile_helpers, case, field) for case in dict.fromkeys(cases)]
+    jobs: list[Any] = [(_compile_helpers, case, field) for case in dict.fromkeys(cases)]
     jobs += [(_compile, case, entry) for _, case, _ in jobs for entry in field(case).values()]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(operator.call, *zip(*jobs, strict=True)))

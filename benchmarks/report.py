@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +24,8 @@ def machine() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def one_line_errors(argv: Sequence[str], out: str | None = None) -> Iterator[None]:
-    """Wraps a binary's work: a user's mistake ends it with a message, and before the work if it can."""
+    """Wraps a binary's work, so that a user's mistake ends it with a message, and early."""
+    logging.getLogger("jax").setLevel(logging.WARNING)  # absl would show every back end it tries.
     try:
         if argv[1:]:
             raise ValueError(f"Unexpected argument {argv[1]!r}. Use flags; --help lists them.")

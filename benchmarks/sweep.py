@@ -110,7 +110,7 @@ def read_log(log: Path, machine: report.Row) -> dict[Key, Result]:
 
 def _tasks(trials: Iterable[Trial]) -> Iterable[list[Trial]]:
     for _, group in itertools.groupby(trials, lambda trial: trial.case):
-        while task := list(itertools.islice(group, _TRIALS_PER_TASK)):  # noqa: B031
+        while task := list(itertools.islice(group, _TRIALS_PER_TASK)):
             yield task
 
 

@@ -30,7 +30,7 @@ def measure_kernels(contenders: Mapping[str, Call], rounds: int = 5) -> dict[str
     The host's clock cannot resolve a call of a few microseconds.
     """
     if jax.default_backend() != "gpu":
-        return measure(contenders, 3 * rounds)
+        return _take_turns(_warm_host_times, contenders, 2 * rounds)
     return _take_turns(_kernel_times, contenders, rounds)
 
 
@@ -50,6 +50,11 @@ def _host_times(call: Callable[[], Any]) -> list[float]:
     start = time.perf_counter()
     jax.block_until_ready(call())
     return [(time.perf_counter() - start) * 1e6]
+
+
+def _warm_host_times(call: Callable[[], Any]) -> list[float]:
+    """As on a GPU, a turn is one call that clears up after the last contender, and three timed."""
+    return [duration for _ in range(4) for duration in _host_times(call)][1:]
 
 
 def _kernel_times(call: Call) -> list[float]:

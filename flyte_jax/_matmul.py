@@ -158,5 +158,5 @@ def _placed_on_cpu(*operands: Any) -> bool:
     for leaf in jax.tree.leaves(operands):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
             return all(device.platform == "cpu" for device in leaf.devices())
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    default = jax.config.jax_default_device
     return getattr(default, "platform", default) == "cpu"

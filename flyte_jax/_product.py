@@ -91,7 +91,8 @@ def _lower(ctx: Any, *values: Any, program: Any, tree: Any, plan: Layout, reques
         return jex.core.jaxpr_as_fun(program)(*jax.tree.leaves(factors))[0]
 
     def on_all(*leaves: jax.Array) -> jax.Array:
-        return _sharding.over_explicit_axes(on_one_device, *tree.unflatten(leaves), plan)
+        a, b = tree.unflatten(leaves)
+        return _sharding.over_explicit_axes(on_one_device, a, b, plan)
 
     def bare(types: Sequence[Any]) -> list[Any]:  # As the program was traced: varying over nothing.
         return [jax.core.ShapedArray(t.shape, t.dtype, sharding=t.sharding) for t in types]

@@ -42,8 +42,8 @@ def layout(a: Matrix, b: Matrix, a_spec: P, b_spec: P) -> Layout:
     """
     a_is_weight = _likeness_to_a_flyte(a) > _likeness_to_a_flyte(b)
     # From here on, both are indexed (*batch, outer, K).
-    sides = [(a, _logical(a, a_spec)), (b.mT, _logical(b.mT, b_spec))]
-    (w, w_axes), (x, x_axes) = sides if a_is_weight else sides[::-1]
+    sides = [_logical(a, a_spec), _logical(b.mT, b_spec)]
+    w_axes, x_axes = sides if a_is_weight else sides[::-1]
     taken = {name for axes in w_axes for name in axes}
     free = [tuple(name for name in axes if name not in taken) for axes in x_axes]
 
@@ -123,15 +123,20 @@ def over_auto_axes(multiply: Multiply, a: Matrix, b: Matrix, out_dtype: np.dtype
     if not may_be_partitioned() or problem.is_empty or whole.trace(a, b).jaxpr.effects:
         return whole(a, b)
 
-    def partition(mesh: Any, types: tuple[Matrix, Matrix], _: Any) -> tuple[Any, ...]:
-        plan = layout(*types, *(x.planes[0].sharding.spec for x in types))
+    def partition(mesh: Any, types: Any, _: Any) -> tuple[Any, ...]:
+        plan = layout(a, b, *(x.planes[0].sharding.spec for x in types))
 
         def body(a: Matrix, b: Matrix) -> jax.Array:
             partial_sum = multiply(a, b, problem.sum_dtype if plan.summed else out_dtype)
             return lax.psum(partial_sum, plan.summed).astype(out_dtype)
 
         on = functools.partial(NamedSharding, mesh)
-        return mesh, body, on(plan.out), (a.map(lambda _: on(plan.a)), b.map(lambda _: on(plan.b)))
+        return (
+            mesh,
+            body,
+            on(plan.out),
+            (jax.tree.map(lambda _: on(plan.a), a), jax.tree.map(lambda _: on(plan.b), b)),
+        )
 
     partitioned = custom_partitioning(lambda a, b: whole(a, b))
     partitioned.def_partition(partition, sharding_rule=_rule(a, b), reduction_factors=("k",))
@@ -139,7 +144,7 @@ def over_auto_axes(multiply: Multiply, a: Matrix, b: Matrix, out_dtype: np.dtype
 
 
 def is_mixed(mesh: Any) -> bool:
-    """Whether a mesh has Auto axes beside others. `custom_partitioning` cannot serve those."""
+    """Whether a mesh has Auto axes beside others, where `custom_partitioning` fails."""
     return bool(mesh.explicit_axes or mesh.manual_axes) and divides_automatically(mesh)
 
 

@@ -27,7 +27,7 @@ def block_spec(block: Block, index_map: Callable[..., tuple[Index, ...]]) -> plg
 
 
 def buffer(block: Block, *copies: int) -> Any:
-    """Returns the scratch type for an array of blocks, indexed by `[*copies, panel, row, column]`."""
+    """Returns the scratch type of blocks that are indexed `[*copies, panel, row, column]`."""
     shape = (*copies, block.panels, block.shape[0], block.shape[1] // block.panels)
     return plgpu.SMEM(shape, block.dtype, transforms=_transforms(block))
 
@@ -117,6 +117,8 @@ class Ring(NamedTuple):
 
 
 def _transforms(block: Block) -> tuple[plgpu.Transform, ...]:
-    tiling = (plgpu.TilingTransform((8, block.strip)),) if block.tiled else ()
-    swizzle = plgpu.SwizzleTransform(block.strip * block.dtype.itemsize) if block.swizzled else None
-    return (*tiling, swizzle) if swizzle else ()
+    if not block.swizzled:
+        return ()
+    tiling = plgpu.TilingTransform((8, block.strip))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(block.strip * block.dtype.itemsize)  # type: ignore[abstract]
+    return (tiling, swizzle) if block.tiled else (swizzle,)

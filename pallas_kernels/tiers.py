@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 SMEM_BYTES = 232_448  # The most that one program can have on Hopper.
+L2_BYTES = 50 * 2**20
 
 _ALIGNMENT = 1024  # Of every allocation, because a swizzle repeats over that many bytes.
 _BARRIER_BYTES = 8

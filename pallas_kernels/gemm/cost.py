@@ -5,29 +5,35 @@ least-squares fit to sweeps on an H100, so each stands for more than its name sa
 """
 
 from pallas_kernels.gemm.schedule import WGMMA_ROWS, Schedule, Side
-from pallas_kernels.tiers import cdiv
+from pallas_kernels.tiers import L2_BYTES, SMEM_BYTES, cdiv
 
 # Cycles.
-_PER_MICROSECOND = 1650.0
-_PER_STEP = 50.0
-_PER_TILE = 500.0
-_PER_OUTPUT = 0.2
-_PER_COPY = 60.0
-_LOAD_LATENCY = 1400.0
-_TENSOR_CORE_LATENCY = 100.0
-_CONVERTER_LATENCY = 200.0
-_PER_VALUE_IN_REGISTERS = 0.15
-_PER_VALUE_STAGED = 0.15
+_PER_MICROSECOND = 1700.0
+_PER_STEP = 9.7
+_PER_TILE = 190
+_PER_OUTPUT = 0.24
+_PER_COPY = 120
+_LOAD_LATENCY = 1_800
+_TENSOR_CORE_LATENCY = 95
+_CONVERTER_LATENCY = 650
+_PER_VALUE_IN_REGISTERS = 0.14
+_PER_VALUE_STAGED = 0.12
 
 # Bytes in a cycle, for one core.
-_SMEM_RATE = 170.0
-_L2_RATE = 75.0
+_SMEM_RATE = 260
+_L2_RATE = 160
 
 # Microseconds, and bytes in one.
-_LAUNCH = 1.2
-_HBM_RATE = 3.0e6
-_COPY_RATE = 3.5e6
-_SHORT_RUN_BYTES = 25.0  # What starting on a new row of a K-major matrix costs in HBM.
+_LAUNCH = 2
+_HBM_RATE = 3.2e6
+_COPY_LAUNCH = 1.2
+_COPY_RATE = 3.4e6
+_COPY_RATE_IN_L2 = 7.1e6
+_PER_SPLIT = 0.1
+_SHORT_RUN_BYTES = 42  # What starting on a new row of a K-major matrix costs in HBM.
+_CROWDING = 0.1  # The share of HBM's bandwidth that is lost with all of SMEM in flight.
+
+_SHARPNESS = 4
 
 
 def estimate(schedule: Schedule, cores: int) -> float:
@@ -45,7 +51,9 @@ def estimate(schedule: Schedule, cores: int) -> float:
         return values(side) * (side.operand.itemsize + restarts)
 
     written = schedule.splits * problem.batch * problem.m * problem.n * schedule.out_dtype.itemsize
-    time = _LAUNCH + _overlap(on_chip, (sum(map(bytes_read, sides)) + written) / _HBM_RATE)
+    in_hbm = (sum(map(bytes_read, sides)) + written) / _HBM_RATE
+    in_hbm *= 1 + _CROWDING * schedule.smem_bytes / SMEM_BYTES
+    time = _LAUNCH + _PER_SPLIT * schedule.splits + _overlap(on_chip, in_hbm)
 
     copies = [6 * values(side) for side in sides if side.packs]
     for side, padded in zip(sides, schedule.padded_shapes, strict=True):
@@ -53,7 +61,11 @@ def estimate(schedule: Schedule, cores: int) -> float:
             copies.append(2 * side.operand.itemsize * values(side))
     if schedule.splits > 1:
         copies.append(written)
-    return time + sum(_LAUNCH + size / _COPY_RATE for size in copies)
+    return time + sum(map(_copy_microseconds, copies))
+
+
+def _copy_microseconds(size: int) -> float:
+    return _COPY_LAUNCH + size / (_COPY_RATE_IN_L2 if size < L2_BYTES / 2 else _COPY_RATE)
 
 
 def _step_cycles(schedule: Schedule) -> float:
@@ -83,4 +95,4 @@ def _step_cycles(schedule: Schedule) -> float:
 
 
 def _overlap(*times: float) -> float:
-    return sum(time**6 for time in times) ** (1 / 6)
+    return sum(time**_SHARPNESS for time in times) ** (1 / _SHARPNESS)

@@ -57,7 +57,7 @@ def gemm(a: Matrix, b: Matrix, schedule: Schedule, cores: int) -> jax.Array:
         *_specs(schedule.left, schedule.left_blocks, left.shape[:-2], batch, lambda t: t.i),
         *_specs(schedule.right, schedule.right_blocks, right.shape[:-2], batch, lambda t: t.j),
     )
-    # As few programs as finish in the same number of waves: idle cores leave their power to the rest.
+    # The fewest programs that need no more waves. Idle cores leave their power to the others.
     waves = cdiv(schedule.tiles, cores) if config.persistent else 1
     columns = round_up(problem.n, 16 // schedule.out_dtype.itemsize)
     out_shape = (schedule.splits * problem.batch, problem.m, columns)
@@ -128,8 +128,9 @@ def _kernel(schedule: Schedule, specs: Sequence[plgpu.BlockSpec], *refs: Any) ->
     def role(registers: int, work: Callable[..., None], *args: Any) -> Callable[[], None]:
         def play() -> None:
             if schedule.trades_registers:
-                action = "increase" if registers == consumer else "decrease"
-                plgpu.set_max_registers(registers, action=action)
+                plgpu.set_max_registers(
+                    registers, action="increase" if work is _consume else "decrease"
+                )
             work(schedule, scratch, *args)
 
         return play

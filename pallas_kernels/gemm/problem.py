@@ -96,7 +96,7 @@ class Problem:
 
     @property
     def passes(self) -> int:
-        """Tensor-core products per pair of values. That of the two residuals is too small to count."""
+        """Tensor-core products for a pair of values. That of two residuals is left out."""
         return self.a.terms + self.b.terms - 1
 
     @property

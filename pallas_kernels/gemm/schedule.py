@@ -198,7 +198,7 @@ class Schedule:
 
     @property
     def accumulator_registers(self) -> int:
-        """Per thread: the leading product, and with several passes its total and the cross terms."""
+        """A thread's: for the leading product and, with more passes, its total and cross terms."""
         rows, columns = self.register_block
         return rows * columns // 128 * (1 if self.problem.passes == 1 else 3)
 

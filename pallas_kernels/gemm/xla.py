@@ -4,6 +4,7 @@ Long sums are cut into blocks of K. That bounds both the error of one accumulato
 the decoded copy.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -15,6 +16,7 @@ from pallas_kernels import bits
 from pallas_kernels.gemm.problem import BFLOAT16, Matrix, Problem
 
 _CPU_BLOCK = 256, 4096  # Decoded, such a block stays in the cache.
+_CPU_PARTIAL_SUMS = 128
 _TENSOR_CORE_BLOCK_K = 1024  # Tensor cores truncate as they accumulate.
 _FLOAT_BLOCK_K = 4096
 
@@ -31,7 +33,10 @@ def on_cpu(a: Matrix, b: Matrix) -> jax.Array:
 
     def put(out: jax.Array, start: jax.Array | int, size: int) -> jax.Array:
         x, y = (_part(a, axis, start, size), b) if axis == -2 else (a, _part(b, axis, start, size))
-        part = _sum_over_k(float_dot, x, y, block_k)
+        if problem.m == 1 and not b.transposed:
+            part = _sum_scaled_rows(x, y)
+        else:
+            part = _sum_over_k(float_dot, x, y, block_k)
         return lax.dynamic_update_slice_in_dim(out, part, start, out.ndim + axis)
 
     out = zeros(a, b)
@@ -64,14 +69,27 @@ def float_dot(a: Matrix, b: Matrix) -> jax.Array:
 def _bfloat16_passes(a: Matrix, b: Matrix) -> jax.Array:
     (a_hi, *a_residual), (b_hi, *b_residual) = bits.split(a.planes), bits.split(b.planes)
     pairs = [(a_hi, term) for term in b_residual] + [(term, b_hi) for term in a_residual]
-    return bits.add_cross_terms(_dot(a_hi, b_hi, a, b), sum(_dot(*pair, a, b) for pair in pairs))
+    cross = functools.reduce(jnp.add, (_dot(*pair, a, b) for pair in pairs))
+    return bits.add_cross_terms(_dot(a_hi, b_hi, a, b), cross)
 
 
 def _multiply_and_reduce(a: Matrix, b: Matrix) -> jax.Array:
-    """For a vector. XLA fuses this with the decoding, and reads the matrix once; a dot it does not."""
+    """For a vector. XLA fuses this with the decoding, which it does not do for a dot."""
     x, y = _decode(a, b)
     x, y = x.mT if a.transposed else x, y if b.transposed else y.mT
     return jnp.sum(x[..., :, None, :] * y[..., None, :, :], axis=-1)
+
+
+def _sum_scaled_rows(a: Matrix, b: Matrix) -> jax.Array:
+    """For a row vector on a CPU. Element-wise sums fuse with the decoding; a dot would not."""
+    k, rows = b.shape[-2], min(b.shape[-2], _CPU_PARTIAL_SUMS)
+
+    def add(sums: jax.Array, start: jax.Array | int, size: int) -> jax.Array:
+        x, y = _decode(_part(a, -1, start, size), _part(b, -2, start, size))
+        terms = (x if a.transposed else x.mT) * y
+        return sums + jnp.pad(terms, [(0, 0)] * (y.ndim - 2) + [(0, rows - size), (0, 0)])
+
+    return _in_blocks(add, zeros(a, b).repeat(rows, -2), k, rows).sum(-2, keepdims=True)
 
 
 def _decode(a: Matrix, b: Matrix) -> tuple[jax.Array, jax.Array]:
@@ -114,7 +132,7 @@ def _part(x: Matrix, axis: int, start: jax.Array | int, size: int) -> Matrix:
     def cut(plane: jax.Array) -> jax.Array:
         if plane.dtype != BFLOAT16 or jax.__version_info__ >= (0, 11):
             return lax.dynamic_slice_in_dim(plane, start, size, stored_axis)
-        # This XLA would widen the whole plane to slice it, and would move a bitcast out of the loop.
+        # This XLA widens a whole plane to slice it, and moves a bitcast out of the loop.
         raw = bits.bitcast(lax.optimization_barrier((plane, start))[0], jnp.uint16)
         return bits.bitcast(lax.dynamic_slice_in_dim(raw, start, size, stored_axis), BFLOAT16)
 

@@ -1,0 +1,71 @@
+"""The sweep, the order of the search, and the table."""
+
+import json
+
+import pytest
+
+import flyte_jax as fj
+from benchmarks import suites, tune
+from benchmarks.cases import Case
+from benchmarks.sweep import Trial, sweep
+from pallas_kernels.gemm import tuning
+from pallas_kernels.gemm.config import STRATEGIES
+from pallas_kernels.gemm.schedule import Schedule
+from pallas_kernels.hardware import H100
+from tests.benchmarks_tests import fake_gpu
+
+CASE = Case(256, 256, 256)
+TRIALS = [Trial(CASE, fj.Config("kern_a_kern_b", 64, 64, 32, stages)) for stages in range(2, 7)]
+
+
+def test_a_sweep_records_failures_goes_on_and_resumes(tmp_path):
+    log = tmp_path / "log.jsonl"
+    assert sweep(TRIALS, log, seconds=0, workers=1, build=fake_gpu.must_not_run) == {}
+    log.write_text('{"machine": {"dev')  # As a kill leaves it.
+    results = sweep(TRIALS, log, seconds=120, workers=1, build=fake_gpu.build)
+    assert [results[trial].get("failure") for trial in TRIALS] == [
+        None,
+        "ValueError('does not compile')",
+        "wrong result",
+        "It crashed or hung.",
+        None,
+    ]
+    assert sweep(TRIALS, log, seconds=120, workers=1, build=fake_gpu.must_not_run) == results
+
+    row = tune.summary(CASE, results, H100)
+    assert (row["tried"], row["failed"]) == (5, 3)
+    assert fj.Config.from_json(row["config"]) == TRIALS[-1].config
+
+
+def test_winners_enter_the_table(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "_TABLES", tmp_path)
+    other = Trial(Case(64, 64, 64), TRIALS[0].config)
+    tune.write_table(tuning.table_path(H100), {other: {"microseconds": 1}})
+    tune.write_table(
+        tuning.table_path(H100), {t: {"microseconds": -i} for i, t in enumerate(TRIALS)}
+    )
+    assert tuning.look_up(CASE.problem(), H100) == TRIALS[-1].config
+    assert tuning.look_up(other.case.problem(), H100) == other.config
+    assert tuning.look_up(CASE.problem(), H100, "pack_a_pack_b") is None
+
+
+def test_the_search_starts_at_the_guess_and_covers_the_family():
+    problem, configs = CASE.problem(), [trial.config for trial in tune.search_order([CASE], H100)]
+    assert configs[0] == tuning.guess(problem, H100)
+    assert len(set(configs)) == len(configs)
+    assert {config.strategy for config in configs} == set(STRATEGIES)
+    assert not any(Schedule.of(problem, config).obstacle for config in configs)
+
+
+def test_the_shipped_table_has_its_suite_and_none_of_the_layers():
+    problems = [case.problem() for case in suites.parse(["table"])]
+    table = json.loads(tuning.table_path(H100).read_bytes())
+    assert set(table) == set(map(tuning.table_key, problems))
+    assert not any(Schedule.of(p, tuning.look_up(p, H100)).obstacle for p in problems)
+    assert not any(tuning.look_up(case.problem(), H100) for case in suites.parse(["layers"]))
+
+
+@pytest.mark.gpu
+def test_a_real_trial(tmp_path):
+    (result,) = sweep(TRIALS[:1], tmp_path / "log", seconds=120, workers=1).values()
+    assert 1e-6 < result["error"] < 5e-6
