@@ -155,7 +155,7 @@ def may_be_partitioned() -> bool:
 
 
 def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Inside `shard_map`, marks each array as varying over every mesh axis that any of them does."""
+    """Inside `shard_map`, marks each array as varying over every mesh axis that any does."""
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     missing = (tuple(sorted(frozenset().union(*varying) - own)) for own in varying)
     return [lax.pcast(x, axes, to="varying") for x, axes in zip(arrays, missing, strict=True)]
