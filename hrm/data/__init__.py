@@ -1,0 +1,32 @@
+"""Datasets in the directory format of the HRM's authors, and the puzzles that fill them."""
+
+from hrm.data._augment import augment_sudoku
+from hrm.data._build import build
+from hrm.data._dataset import Dataset
+from hrm.data._description import Description
+from hrm.data._directory import load, splits
+from hrm.data._reader import read_sudoku
+from hrm.data._sudoku import (
+    Puzzle,
+    decode_sudoku,
+    encode_sudoku,
+    format_grid,
+    keeps_clues,
+    obeys_rules,
+)
+
+__all__ = [
+    "Dataset",
+    "Description",
+    "Puzzle",
+    "augment_sudoku",
+    "build",
+    "decode_sudoku",
+    "encode_sudoku",
+    "format_grid",
+    "keeps_clues",
+    "load",
+    "obeys_rules",
+    "read_sudoku",
+    "splits",
+]

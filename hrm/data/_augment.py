@@ -1,0 +1,65 @@
+"""The symmetries of Sudoku, written once for JAX and for NumPy."""
+
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from hrm.data._sudoku import box_side
+
+_FIRST_DIGIT = 2  # The token of the digit 1. Blanks, padding and ignored labels lie below it.
+
+
+def augment_sudoku(
+    key: jax.Array, inputs: ArrayLike, labels: ArrayLike
+) -> tuple[jax.Array, jax.Array]:
+    """Applies a fresh random symmetry to each row of tokens, the same one to input and label.
+
+    It permutes the digits, the bands, the stacks, the rows of each band and the columns of each
+    stack, and transposes half of the grids. Both arrays have the shape (batch, 16 or 81).
+    """
+    inputs, labels = jnp.asarray(inputs), jnp.asarray(labels)
+    noise = jax.random.uniform(key, _noise_shape(inputs.shape, labels.shape))
+    return _transform(jnp, noise, inputs, labels)
+
+
+def augment_sudoku_on_host(
+    rng: np.random.Generator, inputs: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `augment_sudoku`, without claiming an accelerator that a training run may be using."""
+    return _transform(np, rng.random(_noise_shape(inputs.shape, labels.shape)), inputs, labels)
+
+
+def _noise_shape(inputs: tuple[int, ...], labels: tuple[int, ...]) -> tuple[int, ...]:
+    if len(inputs) != 2 or inputs != labels:
+        raise ValueError(
+            f"Inputs and labels must share a shape (batch, cells), but got {inputs} and {labels}."
+        )
+    box = box_side(inputs[1])
+    return inputs[0], 5, box, box
+
+
+def _transform(xp: ModuleType, noise: Any, inputs: Any, labels: Any) -> tuple[Any, Any]:
+    """Sorting uniform noise makes a uniform permutation. Each row has five squares of it."""
+    batch, _, box, _ = noise.shape
+    side = box * box
+
+    def lines(outer: Any, inner: Any) -> Any:
+        return (box * xp.argsort(outer)[:, :, None] + xp.argsort(inner)).reshape(batch, side)
+
+    rows = lines(noise[:, 0, 0], noise[:, 1])[:, :, None]
+    columns = lines(noise[:, 0, 1], noise[:, 2])[:, None, :]
+    transposed = noise[:, 4, :1, :1] < 0.5
+    sources = xp.where(transposed, rows + side * columns, side * rows + columns)
+    digits = xp.argsort(noise[:, 3].reshape(batch, side)) + _FIRST_DIGIT
+
+    def apply(tokens: Any) -> Any:
+        moved = xp.take_along_axis(tokens, sources.reshape(tokens.shape), axis=1)
+        index = xp.maximum(moved, _FIRST_DIGIT) - _FIRST_DIGIT
+        renamed = xp.take_along_axis(digits, index, axis=1).astype(tokens.dtype)
+        return xp.where(moved >= _FIRST_DIGIT, renamed, moved)
+
+    return apply(inputs), apply(labels)

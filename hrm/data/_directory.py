@@ -1,0 +1,154 @@
+"""Opens a dataset's directory, and says what is wrong with one that does not open."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import reprlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hrm.data._dataset import Arrays, Dataset
+from hrm.data._description import Description, describe
+
+PathLike = str | os.PathLike[str]
+
+FORMAT_VERSION = 1
+SPLITS = ("train", "valid", "test")
+
+# The authors' files name no task, so their sequence length and vocabulary must tell.
+_AUTHORS_TASKS = {(81, 11): "sudoku", (900, 6): "maze"}
+
+
+def splits(directory: PathLike) -> list[str]:
+    """Returns those of "train", "valid" and "test" that the dataset has."""
+    root = Path(directory)
+    if found := [split for split in SPLITS if (root / split).is_dir()]:
+        return found
+    if (root / "dataset.json").exists():
+        raise ValueError(f"{root} is one split of a dataset. Name the folder above it.")
+    cause = "has no folder train, valid or test" if root.is_dir() else "is not a folder"
+    raise ValueError(
+        f"{root} {cause}. Name a dataset, or build one with `python -m hrm data --out=DIR`."
+    )
+
+
+def load(directory: PathLike, split: str) -> Dataset:
+    """Opens the split "train", "valid" or "test". Its examples stay on disk, memory-mapped."""
+    if split not in (present := splits(directory)):
+        raise ValueError(f"{directory} has no split {split!r}. Choose from {', '.join(present)}.")
+    folder = Path(directory, split)
+    description = _read_description(folder)
+    sets = [_read_set(folder, name, description) for name in description.sets]
+    return Dataset(str(folder), description, sets)
+
+
+def array_path(folder: Path, set_name: str, field: str) -> Path:
+    return folder / f"{set_name}__{field}.npy"
+
+
+def _malformed(path: Path, cause: str) -> ValueError:
+    return ValueError(f"Cannot load {path}: {cause}. Copy or build the dataset again.")
+
+
+def _check_is_file(path: Path) -> None:
+    if not path.is_file():
+        raise _malformed(path, "it is not a file" if path.exists() else "it is missing")
+
+
+def _read_json(path: Path, kind: type) -> Any:
+    _check_is_file(path)
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise _malformed(path, f"it is not JSON ({error})") from None
+    if not isinstance(value, kind):
+        raise _malformed(path, f"it must hold a {kind.__name__}, but holds {reprlib.repr(value)}")
+    return value
+
+
+def _read_description(folder: Path) -> Description:
+    path, names_path = folder / "dataset.json", folder.parent / "identifiers.json"
+    fields = _read_json(path, dict)
+    if (version := fields.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {reprlib.repr(version)}, but this release reads version "
+            f"{FORMAT_VERSION}. Upgrade flyte-jax."
+        )
+    names = _read_json(names_path, list)
+    digest = hashlib.sha256(json.dumps(names).encode()).hexdigest()  # Blind to the file's layout.
+    try:
+        description = describe({"task": None, **fields, "identifiers_digest": digest})
+    except ValueError as error:
+        raise _malformed(path, str(error)) from None
+    if len(names) != (count := description.num_puzzle_identifiers):
+        raise _malformed(names_path, f"it lists {len(names)} names, but {path} says {count}")
+    if "task" in fields:
+        return description
+    task = _AUTHORS_TASKS.get((description.seq_len, description.vocab_size))
+    return dataclasses.replace(description, task=task)
+
+
+def _map_integers(path: Path, ndim: int) -> np.ndarray:
+    _check_is_file(path)
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")  # Unlike np.load, it cannot unpickle.
+    except PermissionError:
+        raise
+    except Exception as error:  # NumPy's header parser lets many kinds of error through.
+        raise _malformed(path, _diagnose(path, error)) from None
+    if array.dtype.kind not in "iu" or array.ndim != ndim:
+        found = f"{array.dtype.name} of shape {array.shape}"
+        raise _malformed(path, f"it must hold integers in {ndim} dimensions, but holds {found}")
+    return array
+
+
+def _diagnose(path: Path, error: Exception) -> str:
+    with path.open("rb") as stream:
+        start = stream.read(1024)
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, whose file `git lfs pull` fetches"
+    if start.startswith(b"\x80") or b"'|O'" in start:
+        return "it holds pickled objects, which are never loaded because they can run code"
+    if not start.startswith(np.lib.format.MAGIC_PREFIX):
+        return "it is not a NumPy .npy file"
+    return f"it is cut short or damaged ({error})"
+
+
+def _read_set(folder: Path, name: str, description: Description) -> Arrays:
+    def read(field: str, ndim: int) -> tuple[np.ndarray, Path]:
+        path = array_path(folder, name, field)
+        return _map_integers(path, ndim), path
+
+    inputs, path = read("inputs", 2)
+    if inputs.shape[1] != description.seq_len or not len(inputs):
+        rule = f"it must have rows of seq_len {description.seq_len}"
+        raise _malformed(path, f"{rule}, but has the shape {inputs.shape}")
+
+    labels, path = read("labels", 2)
+    if labels.shape != inputs.shape:
+        raise _malformed(path, f"its shape is {labels.shape}, but the inputs' is {inputs.shape}")
+
+    puzzle_indices, path = read("puzzle_indices", 1)
+    _check_offsets(path, puzzle_indices, len(inputs), "examples")
+    puzzles = len(puzzle_indices) - 1
+
+    group_indices, path = read("group_indices", 1)
+    _check_offsets(path, group_indices, puzzles, "puzzles")
+
+    identifiers, path = read("puzzle_identifiers", 1)
+    if len(identifiers) != puzzles:
+        raise _malformed(path, f"it has {len(identifiers)} identifiers for {puzzles} puzzles")
+    count = description.num_puzzle_identifiers
+    if len(strays := identifiers[(identifiers < 0) | (identifiers >= count)]):
+        raise _malformed(path, f"it holds {strays[0]}, but num_puzzle_identifiers is {count}")
+    return Arrays(inputs, labels, puzzle_indices, group_indices, identifiers)
+
+
+def _check_offsets(path: Path, offsets: np.ndarray, total: int, what: str) -> None:
+    ends = offsets[:1].tolist() + offsets[-1:].tolist()
+    if ends != [0, total] or np.any(offsets[1:] <= offsets[:-1]):
+        rule = f"its offsets must rise strictly from 0 to the number of {what}, {total}"
+        raise _malformed(path, f"{rule}, but are {np.array2string(offsets, threshold=8)}")
