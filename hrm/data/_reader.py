@@ -1,8 +1,121 @@
-"""Reads Sudoku files as people save them."""
+"""Reads Sudoku files as people save them: puts lines together into puzzles."""
 
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+from hrm.data._lines import LineError, Record, Row, check_digits, parse_line
 from hrm.data._sudoku import Puzzle
+from hrm.data._text import printable, read_lines
+
+_NumberedRow = tuple[int, Row]
 
 
 def read_sudoku(text: bytes, name: str) -> list[Puzzle]:
     """Returns the puzzles of a file, at least one. Errors are ValueErrors that cite `name`."""
-    raise NotImplementedError
+    name = printable(name)
+    puzzles: list[Puzzle] = []
+    for puzzle in _puzzles(_parse(read_lines(text, name), name), name):
+        if puzzles and _answers(puzzle, puzzles[-1]):
+            puzzles[-1] = dataclasses.replace(puzzles[-1], solution=puzzle.clues)
+        else:
+            puzzles.append(puzzle)
+    if not puzzles:
+        raise ValueError(
+            f"{name} holds no Sudoku. Write each as a line of 81 or 16 cells, or as 9 or 4 rows, "
+            "with . or 0 for a blank."
+        )
+    return puzzles
+
+
+def _error(name: str, line: int, cause: object) -> ValueError:
+    return ValueError(f"{name}, line {line}: {cause}")
+
+
+def _parse(lines: list[str], name: str) -> list[tuple[int, Record | Row]]:
+    parsed = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if item := parse_line(line):
+                parsed.append((number, item))
+        except LineError as error:
+            raise _error(name, number, error) from None
+    # A row of dashes or of empty fields is a blank row only where blanks are written that way.
+    rows = [item for _, item in parsed if isinstance(item, Row)]
+    in_use = {"0", "."}.union(*(row.marks for row in rows if any(row.digits)))
+    return [
+        (number, item)
+        for number, item in parsed
+        if isinstance(item, Record) or in_use.issuperset(item.marks)
+    ]
+
+
+def _puzzles(parsed: list[tuple[int, Record | Row]], name: str) -> Iterator[Puzzle]:
+    rows: list[_NumberedRow] = []
+    for number, item in parsed:
+        if isinstance(item, Row):
+            rows.append((number, item))
+            continue
+        yield from _grids(rows, name)
+        yield Puzzle(number, item.clues, item.solution)
+        rows = []
+    yield from _grids(rows, name)
+
+
+def _grids(rows: list[_NumberedRow], name: str) -> Iterator[Puzzle]:
+    rows, start = _drop_spacers(rows), 0
+    while start < len(rows):
+        first, side = rows[start][0], len(rows[start][1].marks)
+        block = rows[start : start + side]
+        for number, row in block:
+            try:
+                _check_row(row, side, first)
+            except LineError as error:
+                raise _error(name, number, error) from None
+        height = _height(block) if len(rows) >= 2 * side - 1 else len(block)
+        if height < side:
+            cause = f"the grid that starts here has {height} of its {side} rows"
+            raise _error(name, first, f"{cause}. Add the missing rows, or remove stray ones.")
+        yield Puzzle(first, tuple(digit for _, row in block for digit in row.digits))
+        start += side
+
+
+def _check_row(row: Row, side: int, first_line: int) -> None:
+    if len(row.marks) != side:
+        raise LineError(
+            f"it has {len(row.marks)} cells, but line {first_line} of the same grid has {side}. "
+            "Mark each blank with . or 0."
+        )
+    check_digits(row.digits, side)
+
+
+def _height(block: list[_NumberedRow]) -> int:
+    """Counts rows up to a gap inside a band. A short grid must not borrow from the next one."""
+    box = math.isqrt(len(block[0][1].marks))
+    steps = [below[0] - above[0] for above, below in itertools.pairwise(block)]
+    spacing = min(steps, default=1)
+    gaps = (row for row, step in enumerate(steps, 1) if row % box and step > spacing)
+    return next(gaps, len(block))
+
+
+def _drop_spacers(rows: list[_NumberedRow]) -> list[_NumberedRow]:
+    """Drops the rows of empty fields that a spreadsheet leaves between and after its grids."""
+    if not rows or not any(rows[0][1].marks):
+        return rows  # A spacer above a grid looks the same as a blank first row.
+    side = len(rows[0][1].marks)
+    empty = [not any(row.marks) for _, row in rows]
+    if all(empty[side :: side + 1]):
+        rows = [row for index, row in enumerate(rows) if index % (side + 1) != side]
+    last_used = max(index for index, (_, row) in enumerate(rows) if any(row.marks))
+    return rows[: (last_used // side + 1) * side]
+
+
+def _answers(grid: Puzzle, puzzle: Puzzle) -> bool:
+    """Whether a full grid is meant as the solution of the puzzle above it, even if mistyped."""
+    if puzzle.solution or grid.solution or grid.side != puzzle.side:
+        return False
+    if not all(grid.clues) or all(puzzle.clues):
+        return False
+    kept = [clue == digit for clue, digit in zip(puzzle.clues, grid.clues, strict=True) if clue]
+    return 2 * sum(kept) > len(kept)

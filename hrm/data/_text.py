@@ -1,0 +1,63 @@
+"""From a file's bytes to its lines, and from strangers' text to what is safe to print."""
+
+import codecs
+import re
+import unicodedata
+
+MAX_BYTES = 256 * 2**20
+MAX_LINE_LENGTH = 10_000
+
+_MARKS = {  # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+_LOOKALIKES = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or an archive. Save it as CSV or text.",
+    (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ"): "is compressed. Unpack it first.",
+    (b"version https://git-lfs",): "is a Git LFS pointer. Fetch the file with `git lfs pull`.",
+    (b"<!DOCTYPE html", b"<!doctype html", b"<html"): "is a web page. Download the raw file.",
+}
+# Marks that joined files keep in their middle, zero-width spaces, and the end of a DOS file.
+_INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060\x1a]")
+
+
+def read_lines(data: bytes, name: str) -> list[str]:
+    """Decodes a text file, and folds such look-alikes as full-width digits into ASCII."""
+    check_size(len(data), name)
+    for starts, diagnosis in _LOOKALIKES.items():
+        if data.startswith(starts):
+            raise ValueError(f"{name} {diagnosis}")
+    text = _decode(data)
+    if "\0" in text:
+        raise ValueError(f"{name} is not a text file. Save the puzzles as CSV or plain text.")
+    lines = re.split(r"\r\n|\r|\n", _INVISIBLE.sub("", text))
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise ValueError(
+                f"{name}, line {number}: it has {len(line):,} characters, and the limit is "
+                f"{MAX_LINE_LENGTH:,}. Put each puzzle on a line of its own."
+            )
+    return [unicodedata.normalize("NFKC", line) for line in lines]
+
+
+def check_size(size: int, name: str) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{name} is over the limit of {MAX_BYTES >> 20} MiB. Use its first lines.")
+
+
+def printable(text: object) -> str:
+    """Escapes what a terminal would obey."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def _decode(data: bytes) -> str:
+    for marks, encoding in _MARKS.items():
+        if data.startswith(marks):
+            return data.decode(encoding, "replace")
+    for zeros, encoding in (data[1:16:2], "utf-16-le"), (data[0:16:2], "utf-16-be"):
+        if zeros == bytes(8):
+            return data.decode(encoding, "replace")
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:  # An old encoding can only matter in titles and blank marks.
+        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
