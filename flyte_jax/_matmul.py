@@ -13,11 +13,12 @@ from flyte_jax import _sharding
 from flyte_jax._array import FlyteArray, transpose_source, unpack
 from flyte_jax._formats import check_x64
 from flyte_jax._product import Factor, product
-from pallas_kernels import hardware
+from pallas_kernels import hardware, launch
 from pallas_kernels.gemm import dispatch
 from pallas_kernels.gemm.config import Config, Strategy
-from pallas_kernels.gemm.dispatch import Explanation, Implementation, Precision, Request
+from pallas_kernels.gemm.dispatch import Explanation, Precision, Request
 from pallas_kernels.gemm.problem import Matrix, Problem
+from pallas_kernels.launch import Implementation
 
 
 def matmul(
@@ -42,7 +43,7 @@ def matmul(
       out_dtype: The type of the result. By default it is that of the sums: float32, or float64 if
         an operand decodes to it.
       strategy: Where the kernel converts each operand, such as "kern_a_pack_b".
-      implementation: "mosaic_gpu" or "xla". None picks the fastest that applies.
+      implementation: "mosaic_gpu", "mosaic_tpu" or "xla". None picks the fastest that applies.
       config: The kernel's parameters, from `explain` or the tuner.
     """
     request = Request(precision, implementation, strategy, config)
@@ -66,6 +67,8 @@ def explain(
     """
     request = Request(precision, implementation, strategy, config)
     out_dtype = _check_out_dtype(out_dtype)
+    if implementation == "mosaic_tpu" and not hardware.has_tpu():
+        raise launch.wrong_platform(implementation, jax.default_backend())
     gpu = None if _placed_on_cpu(a, b) else hardware.find_gpu()
     factors = _factor(a, "a"), _factor(b, "b")
     mesh = _sharding.mesh_of(factors)

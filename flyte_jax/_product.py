@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 
 from flyte_jax import _sharding
 from flyte_jax._sharding import Layout
-from pallas_kernels import hardware
+from pallas_kernels import hardware, launch
 from pallas_kernels.gemm import dispatch, xla
 from pallas_kernels.gemm.dispatch import Request
 from pallas_kernels.gemm.problem import Matrix, Problem
@@ -43,7 +43,7 @@ def product(a: Factor, b: Factor, out_dtype: np.dtype, request: Request) -> jax.
         types = (_sharding.shard_types(*operand) for operand in operands)
         program = _program.trace(*types, dtype, request, hardware.find_gpu()).jaxpr
     leaves, tree = jax.tree.flatten(tuple(_sharding.place(*operand) for operand in operands))
-    leaves = _sharding.vary_alike(leaves)
+    leaves = launch.vary_alike(leaves)
     out = product_p.bind(*leaves, program=program, tree=tree, plan=plan, request=request)
     return out.astype(out_dtype)
 
@@ -80,13 +80,7 @@ def _result_type(*types: Any, program: Any, tree: Any, plan: Layout, **_: Any) -
     return out, program.effects
 
 
-def _lower(ctx: Any, *values: Any, program: Any, tree: Any, plan: Layout, request: Request) -> Any:
-    platforms = ctx.platforms or ctx.module_context.platforms
-    is_interpreted = bool(program.effects)
-    if request.kernel and list(platforms) != ["cuda"] and not is_interpreted:
-        obstacle = f"the kernels need a Hopper GPU, and the program is for {', '.join(platforms)}"
-        raise dispatch.cannot_run(request, obstacle)
-
+def _lower(ctx: Any, *values: Any, program: Any, tree: Any, plan: Layout, **_: Any) -> Any:
     def on_one_device(*factors: Factor) -> jax.Array:
         return jex.core.jaxpr_as_fun(program)(*jax.tree.leaves(factors))[0]
 

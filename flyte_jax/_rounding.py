@@ -7,7 +7,6 @@ import functools
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from flyte_jax._array import FlyteArray
@@ -39,14 +38,9 @@ def _round_and_cut(ieee: jax.Array, format: Format, rounding: Rounding, seed: Se
     cut = format.cut_bits
     match rounding:
         case "nearest":
-            just_under_half, is_odd = (1 << (cut - 1)) - 1, (ieee >> cut) & 1
-            rounded = ieee + just_under_half + is_odd
+            rounded = bits.to_nearest(ieee, cut)
         case "stochastic":
             rounded = ieee + noise_like(ieee, seed, cut).astype(ieee.dtype)
         case "truncate":
             rounded = ieee
-
-    # Cutting a NaN's payload, or carrying out of it, would leave a number.
-    infinity, quiet_nan = np.array([np.inf, np.nan], format.dtype).view(ieee.dtype)
-    is_nan = (ieee << 1) > (infinity << 1)
-    return bits.cut(jnp.where(is_nan, quiet_nan, rounded), format.plane_dtypes)
+    return bits.cut(bits.keep_nan(ieee, rounded), format.plane_dtypes)

@@ -154,13 +154,6 @@ def may_be_partitioned() -> bool:
     return jax.device_count() > 1 if mesh.empty else divides_automatically(mesh)
 
 
-def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Inside `shard_map`, marks each array as varying over every mesh axis that any does."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    missing = (tuple(sorted(frozenset().union(*varying) - own)) for own in varying)
-    return [lax.pcast(x, axes, to="varying") for x, axes in zip(arrays, missing, strict=True)]
-
-
 def divides_automatically(mesh: Any) -> bool:
     return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 

@@ -4,10 +4,11 @@ Values are moved by bitcasts and integer operations. XLA flushes subnormals in f
 on a GPU it deletes a conversion to bfloat16 that is followed by one back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -36,6 +37,24 @@ def join(planes: Sequence[jax.Array]) -> jax.Array:
     return hi
 
 
+def to_nearest(bits: jax.Array, cut_bits: int) -> jax.Array:
+    """Adds what makes cutting the low bits of unsigned IEEE `bits` round them, ties to even."""
+    just_under_half, is_odd = (1 << (cut_bits - 1)) - 1, (bits >> cut_bits) & 1
+    return bits + just_under_half + is_odd
+
+
+def keep_nan(bits: jax.Array, rounded: jax.Array) -> jax.Array:
+    """Makes a NaN the quiet one. Cutting its payload, or carrying out of it, would leave a number."""
+    infinity, quiet_nan = np.array([np.inf, np.nan], f"f{bits.dtype.itemsize}").view(bits.dtype)
+    return jnp.where((bits << 1) > (infinity << 1), quiet_nan, rounded)
+
+
+def narrow(x: jax.Array, dtypes: Sequence[DTypeLike]) -> Planes:
+    """Returns the planes, of types `dtypes`, of the flytes that are nearest to float32 values."""
+    bits, kept = bitcast(x, jnp.uint32), sum(jnp.dtype(dtype).itemsize for dtype in dtypes)
+    return cut(keep_nan(bits, to_nearest(bits, 32 - 8 * kept)), dtypes)
+
+
 def cut(bits: jax.Array, dtypes: Sequence[DTypeLike]) -> Planes:
     """Returns the planes, of types `dtypes`, that hold the top bytes of unsigned IEEE `bits`.
 
@@ -62,6 +81,15 @@ def split(planes: Sequence[jax.Array]) -> Planes:
     if len(planes) == 1 and planes[0].dtype == jnp.bfloat16:
         return (hi,)
     return hi, (join(planes) - join([hi])).astype(jnp.bfloat16)
+
+
+def multiply_terms(
+    dot: Callable[[jax.Array, jax.Array], jax.Array], a: Sequence[jax.Array], b: Sequence[jax.Array]
+) -> jax.Array:
+    """Returns the product of two split values, less the tiny product of their residuals."""
+    cross = [dot(a[0], term) for term in b[1:]] + [dot(term, b[0]) for term in a[1:]]
+    leading = dot(a[0], b[0])
+    return add_cross_terms(leading, sum(cross[1:], cross[0])) if cross else leading
 
 
 def add_cross_terms(leading: jax.Array, cross: jax.Array) -> jax.Array:

@@ -32,6 +32,11 @@ def find_gpu() -> Gpu | None:
     return Gpu(device.device_kind, device.core_count, device.compute_capability == "9.0")
 
 
+def has_tpu() -> bool:
+    described = jax.sharding.get_abstract_mesh().abstract_device
+    return (described.platform if described else jax.default_backend()) == "tpu"
+
+
 def mosaic_gpu_obstacle(gpu: Gpu | None) -> str | None:
     """Says why the Mosaic GPU kernels cannot run on `gpu`, if they cannot."""
     if jax.__version_info__ < _MOSAIC_GPU_JAX:

@@ -1,6 +1,7 @@
-"""The on-chip byte budget that sizes every kernel's blocks."""
+"""The two memory tiers, and the on-chip byte budget that sizes every kernel's blocks."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Iterable
 
@@ -11,6 +12,13 @@ L2_BYTES = 50 * 2**20
 
 _ALIGNMENT = 1024  # Of every allocation, because a swizzle repeats over that many bytes.
 _BARRIER_BYTES = 8
+
+
+class Tier(enum.Enum):
+    """Where a kernel keeps its operands while it works. Nothing on chip outlives a launch."""
+
+    L = "L"  # Blocks on chip: SMEM on a GPU, VMEM on a TPU.
+    H = "H"  # Whole arrays in HBM, read when they are needed.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -56,11 +56,6 @@ class Config:
             if type(value) is not type(values[0]) or value not in values:
                 raise ValueError(f"A config cannot have {name}={value!r}. Use a value in {values}.")
 
-    @property
-    def packs(self) -> tuple[bool, bool]:
-        """Whether A, and whether B, is split before the GEMM."""
-        return self.strategy.startswith("pack_a"), self.strategy.endswith("pack_b")
-
     def to_json(self) -> str:
         return json.dumps({"version": _JSON_VERSION, **dataclasses.asdict(self)})
 
@@ -81,6 +76,11 @@ class Config:
             f"This config has version {version!r}, but this release reads version {_JSON_VERSION}. "
             "Upgrade flyte-jax, or tune again."
         )
+
+
+def packs(strategy: Strategy) -> tuple[bool, bool]:
+    """Returns whether A, and whether B, is split before the GEMM."""
+    return strategy.startswith("pack_a"), strategy.endswith("pack_b")
 
 
 def check_strategy(strategy: str) -> None:

@@ -1,6 +1,7 @@
 """Which implementation multiplies, and why; and the product by that implementation."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Literal, get_args
@@ -10,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels import hardware
+from pallas_kernels import hardware, launch
 from pallas_kernels.gemm import tuning, xla
 from pallas_kernels.gemm.config import Config, Strategy, check_strategy
 from pallas_kernels.gemm.problem import Matrix, Problem
 from pallas_kernels.gemm.schedule import Schedule
 from pallas_kernels.hardware import Gpu
+from pallas_kernels.launch import Implementation
 
 Precision = Literal["high", "highest"]
-Implementation = Literal["mosaic_gpu", "xla"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +35,7 @@ class Request:
         precision, implementation, strategy, config = vars(self).values()
         if precision not in get_args(Precision):
             raise ValueError(f"Unknown {precision=}. Use 'high' or 'highest'.")
-        if implementation not in (*get_args(Implementation), None):
-            raise ValueError(f"Unknown {implementation=}. Use one of {get_args(Implementation)}.")
+        launch.check_implementation(implementation)
         if strategy is not None:
             check_strategy(strategy)
         if not isinstance(config, Config | None):
@@ -44,6 +44,8 @@ class Request:
             )
         if config and strategy not in (None, config.strategy):
             raise ValueError(f"Got {strategy=}, but the config is for {config.strategy}. Drop one.")
+        if implementation == "mosaic_tpu" and config:
+            raise ValueError(f"A config is for Hopper, but got {implementation=}. Drop the config.")
         if implementation == "xla" and (strategy or config):
             raise ValueError(
                 f"XLA has no strategy or config, but got {strategy or config}. Drop it."
@@ -58,7 +60,7 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """What will run. Only a kernel has a strategy, a config and SMEM."""
+    """What will run. Only a kernel has a strategy, and only Hopper's a config and SMEM."""
 
     implementation: Implementation
     reason: str
@@ -71,10 +73,14 @@ def choose(problem: Problem, request: Request, gpu: Gpu | None) -> Explanation:
     """Decides how to multiply on `gpu`, or without one. Raises if what is named cannot run."""
     if request.implementation == "xla":
         return Explanation("xla", "The caller named XLA.")
-    if obstacle := _obstacle(problem, request) or hardware.mosaic_gpu_obstacle(gpu):
+    on_tpu = request.kernel == "mosaic_tpu"
+    if obstacle := _obstacle(problem, request) or (not on_tpu and hardware.mosaic_gpu_obstacle(gpu)):
         return refer_to_xla(request, obstacle)
     if problem.is_empty:
         return Explanation("xla", "There is nothing to multiply.")
+    if on_tpu:
+        strategy = request.strategy or "kern_a_kern_b"
+        return Explanation("mosaic_tpu", "The caller named the TPU kernel.", strategy)
     if not request.kernel and (advantage := tuning.xla_advantage(problem)):
         return refer_to_xla(request, advantage)
 
@@ -95,15 +101,8 @@ def choose(problem: Problem, request: Request, gpu: Gpu | None) -> Explanation:
 def refer_to_xla(request: Request, reason: str) -> Explanation:
     """Explains that XLA runs, or raises if the caller has named a kernel."""
     if request.kernel:
-        raise cannot_run(request, reason)
+        raise launch.cannot_run(request.kernel, reason)
     return Explanation("xla", f"XLA runs because {reason}.")
-
-
-def cannot_run(request: Request, obstacle: str) -> ValueError:
-    return ValueError(
-        f"implementation={request.kernel!r} cannot run here: {obstacle}. Leave out implementation, "
-        "strategy and config, and the fastest that applies will run."
-    )
 
 
 def gemm(a: Matrix, b: Matrix, out_dtype: np.dtype, request: Request, gpu: Gpu | None) -> jax.Array:
@@ -112,27 +111,35 @@ def gemm(a: Matrix, b: Matrix, out_dtype: np.dtype, request: Request, gpu: Gpu |
     problem = Problem.of(a, b, out_dtype)
     if request.kernel:
         gpu = gpu or hardware.H100  # A machine without a GPU can still lower or interpret.
-    config = choose(problem, request, gpu).config
+    choice = choose(problem, request, gpu)
 
-    def on_cpu() -> jax.Array:
+    def on_cpu(a: Matrix, b: Matrix) -> jax.Array:
         return xla.on_cpu(a, b).astype(out_dtype)
 
-    def on_accelerator() -> jax.Array:
+    def on_accelerator(a: Matrix, b: Matrix) -> jax.Array:
         return xla.on_accelerator(a, b, request.precision == "highest").astype(out_dtype)
 
-    def on_hopper() -> jax.Array:
-        from pallas_kernels.gemm import hopper  # Here, because Pallas takes a second to import.
-
-        assert config is not None
-        assert gpu is not None
-        return hopper.gemm(a, b, Schedule.of(problem, config), gpu.cores)
-
+    kernel = functools.partial(_on_kernel, problem, choice, gpu)
     if problem.is_empty:
         return unfold(xla.zeros(a, b).astype(out_dtype))
     if request.kernel:
-        return unfold(on_hopper())
-    kernels = {"cuda": on_hopper} if config else {}
-    return unfold(lax.platform_dependent(cpu=on_cpu, default=on_accelerator, **kernels))
+        return unfold(launch.insist(request.kernel, kernel, a, b))
+    kernels = {"cuda": kernel} if choice.config else {}
+    return unfold(lax.platform_dependent(a, b, cpu=on_cpu, default=on_accelerator, **kernels))
+
+
+def _on_kernel(
+    problem: Problem, choice: Explanation, gpu: Gpu | None, a: Matrix, b: Matrix
+) -> jax.Array:
+    # The kernels are imported here, because Pallas takes a second to import.
+    if choice.config and gpu:
+        from pallas_kernels.gemm import hopper
+
+        return hopper.gemm(a, b, Schedule.of(problem, choice.config), gpu.cores)
+    from pallas_kernels.gemm import tpu
+
+    assert choice.strategy is not None
+    return tpu.gemm(a, b, choice.strategy).astype(problem.out_dtype)
 
 
 def fold_batch(a: Matrix, b: Matrix) -> tuple[Matrix, Matrix, Callable[[jax.Array], jax.Array]]:

@@ -20,7 +20,7 @@ from jax import lax
 from pallas_kernels import bits
 from pallas_kernels.gemm import stages
 from pallas_kernels.gemm.pack import pack
-from pallas_kernels.gemm.problem import Matrix
+from pallas_kernels.gemm.problem import Matrix, broadcast_index
 from pallas_kernels.gemm.schedule import OUTBOX_SLOTS, STAGING_SLOTS, Schedule, Side
 from pallas_kernels.ring import Index, Ref, Ring, block_spec, buffer
 from pallas_kernels.tiers import Block, cdiv, round_up
@@ -101,12 +101,7 @@ def _specs(
     outer: Callable[[_Tile], jax.Array],
 ) -> list[plgpu.BlockSpec]:
     def index_map(tile: _Tile, k: Index) -> tuple[Index, ...]:
-        matrix: Index = 0
-        for axis, size in enumerate(own_batch):
-            if size > 1:  # Otherwise it is broadcast.
-                position = lax.div(tile.matrix, jnp.int32(math.prod(batch[axis + 1 :])))
-                matrix = matrix * size + lax.rem(position, jnp.int32(size))
-        return matrix, *side.as_stored(outer(tile), k)
+        return broadcast_index(tile.matrix, batch, own_batch), *side.as_stored(outer(tile), k)
 
     return [block_spec(block, index_map) for block in blocks]
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from pallas_kernels.bits import Planes
 
@@ -110,3 +111,13 @@ class Problem:
     @property
     def is_empty(self) -> bool:
         return 0 in (self.batch, self.m, self.k, self.n)
+
+
+def broadcast_index(index: jax.Array, batch: Sequence[int], own: Sequence[int]) -> jax.Array:
+    """Returns which matrix of an operand, with batch shape `own`, makes a matrix of the result."""
+    matrix = jnp.int32(0)
+    for axis, size in enumerate(own):
+        if size > 1:
+            position = lax.div(index, jnp.int32(math.prod(batch[axis + 1 :])))
+            matrix = matrix * size + lax.rem(position, jnp.int32(size))
+    return matrix

@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from pallas_kernels import tiers
-from pallas_kernels.gemm.config import Config
+from pallas_kernels.gemm.config import Config, packs
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Operand, Problem
 from pallas_kernels.tiers import Block, cdiv, round_up
 
@@ -70,8 +70,9 @@ class Schedule:
 
     @classmethod
     def of(cls, problem: Problem, config: Config) -> Self:
-        a = Side.of(problem.a, problem.m, config.block_m, config.packs[0])
-        b = Side.of(problem.b, problem.n, config.block_n, config.packs[1])
+        packs_a, packs_b = packs(config.strategy)
+        a = Side.of(problem.a, problem.m, config.block_m, packs_a)
+        b = Side.of(problem.b, problem.n, config.block_n, packs_b)
         return cls(problem, config, *((b, a) if config.swap else (a, b)))
 
     # The division of the work.

@@ -67,10 +67,8 @@ def float_dot(a: Matrix, b: Matrix) -> jax.Array:
 
 
 def _bfloat16_passes(a: Matrix, b: Matrix) -> jax.Array:
-    (a_hi, *a_residual), (b_hi, *b_residual) = bits.split(a.planes), bits.split(b.planes)
-    pairs = [(a_hi, term) for term in b_residual] + [(term, b_hi) for term in a_residual]
-    cross = functools.reduce(jnp.add, (_dot(*pair, a, b) for pair in pairs))
-    return bits.add_cross_terms(_dot(a_hi, b_hi, a, b), cross)
+    dot = functools.partial(_dot, a=a, b=b)
+    return bits.multiply_terms(dot, bits.split(a.planes), bits.split(b.planes))
 
 
 def _multiply_and_reduce(a: Matrix, b: Matrix) -> jax.Array:

@@ -1,0 +1,1 @@
+"""Fused operations on rows. Each is written once, and runs in either tier or in XLA."""

@@ -1,0 +1,99 @@
+"""The transfer of a state: from HBM to the chip and back, narrowed or widened on the way."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from pallas_kernels import bits, launch
+from pallas_kernels.fused.dispatch import Route, apply, as_rows, route
+from pallas_kernels.fused.rows import Elementwise, Row, RowOp, Stream
+from pallas_kernels.fused.tiling import WARPGROUP, Tiling
+from pallas_kernels.launch import Implementation
+from pallas_kernels.tiers import Tier
+
+Storage = Literal["float32", "bfloat16", "flyte16", "flyte24"]
+Dtypes = tuple[np.dtype, ...]
+
+_FLOAT32, _BFLOAT16, _INT8 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.int8))
+_PLANES: dict[str, Dtypes] = {
+    "float32": (_FLOAT32,),
+    "bfloat16": (_BFLOAT16,),
+    "flyte16": (_BFLOAT16,),
+    "flyte24": (_BFLOAT16, _INT8),
+}
+
+
+def transfer(
+    state: ArrayLike | tuple[jax.Array, ...],
+    *,
+    to: Storage | None = None,
+    tier: Tier | Tiling | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Returns a copy of `state`, which asynchronous copies have taken through the chip.
+
+    Args:
+      state: A bfloat16 or float32 array, or a tuple of the planes of a flyte16 or a flyte24.
+      to: What to round or widen it to, with the bits of `fj.encode`. A flyte comes back as a tuple
+        of planes. None keeps it as it is.
+      tier: As for `residual_rms_norm`. In the H tier the copy goes through registers alone.
+      implementation: As for `residual_rms_norm`.
+    """
+    planes = state if isinstance(state, tuple) else (as_rows(state, "state"),)
+    source = tuple(plane.dtype for plane in planes)
+    if source not in _PLANES.values() or len({plane.shape for plane in planes}) > 1:
+        found = [f"{plane.dtype}{list(plane.shape)}" for plane in planes]
+        raise TypeError(f"Got planes {found}. Pass tuple(jax.tree.leaves(w)) of a flyte16 or 24.")
+    if to is not None and to not in _PLANES:
+        raise ValueError(f"Cannot transfer {to=}. Use one of {', '.join(_PLANES)}.")
+    op = operation(planes[0].size, source, _PLANES[to] if to else source)
+    moved = _move(op, route([op], tier, implementation, planes[0]), *launch.vary_alike(planes))
+    is_flyte = to.startswith("flyte") if to else isinstance(state, tuple)
+    return moved if is_flyte else moved[0]
+
+
+def operation(size: int, source: Dtypes, target: Dtypes) -> RowOp:
+    """A copy has no rows of its own, so it takes the widest into which `size` divides."""
+    width = max(WARPGROUP, np.gcd(size, 1024).item())
+    streams = tuple(map(Stream, source)), tuple(map(Stream, target))
+    return RowOp(
+        "transfer", _convert, width, *streams, (source, target), reduces=False, in_float32=False
+    )
+
+
+def _convert(_: Row, source: Dtypes, target: Dtypes) -> Elementwise:
+    def convert(*planes: jax.Array) -> Sequence[jax.Array]:
+        if source == target:
+            return planes
+        values = bits.join(planes)
+        return (values,) if target == (_FLOAT32,) else bits.narrow(values, target)
+
+    return convert
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _move(op: RowOp, route: Route, *planes: jax.Array) -> tuple[jax.Array, ...]:
+    shape, size = planes[0].shape, planes[0].size
+    rows = (jnp.pad(plane.ravel(), (0, -size % op.width)).reshape(-1, op.width) for plane in planes)
+    return tuple(plane.ravel()[:size].reshape(shape) for plane in apply(op, route, *rows))
+
+
+def _move_with_gradient(op: RowOp, route: Route, *planes: jax.Array) -> tuple[Any, None]:
+    if len(op.inputs + op.outputs) > 2:
+        raise TypeError(
+            "The planes of a flyte24 cannot carry a gradient. Transfer the float array, and use "
+            "fj.round_to for a straight-through rounding."
+        )
+    return _move(op, route, *planes), None
+
+
+def _move_back(op: RowOp, route: Route, _: None, g: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+    return _move(operation(g[0].size, *op.constants[::-1]), route, *g)
+
+
+_move.defvjp(_move_with_gradient, _move_back)
