@@ -1,0 +1,84 @@
+"""Adaptive computation in training: each row keeps its puzzle until it halts."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from hrm import losses, model
+from hrm.config import Config
+from hrm.memory import Plan
+from hrm.model import Latents, Outputs
+from hrm.weights import Params
+
+Batch = Mapping[str, Any]  # `inputs`, `labels` and `puzzle_identifiers`.
+
+
+class Carry(NamedTuple):
+    """What each row takes from one training step to the next. Checkpoints hold these names."""
+
+    latents: Latents
+    steps: jax.Array
+    halted: jax.Array
+    batch: Batch
+
+
+class Result(NamedTuple):
+    carry: Carry
+    outputs: Outputs
+    target_q_continue: jax.Array | None
+    sums: losses.Sums
+
+
+def initial_carry(params: Params, config: Config, batch_size: int) -> Carry:
+    """Returns a carry in which every row has halted, and so takes the first puzzle offered."""
+    tokens, zeros = jnp.zeros((batch_size, config.seq_len), "int32"), jnp.zeros(batch_size, "int32")
+    batch = {"inputs": tokens, "labels": tokens, "puzzle_identifiers": zeros}
+    latents = model.initial_latents(params, config, batch_size)
+    return Carry(latents, zeros, jnp.ones(batch_size, bool), batch)
+
+
+def admit(params: Params, config: Config, carry: Carry, batch: Batch) -> Carry:
+    """Starts each halted row on the same row of `batch`. The others keep their puzzles."""
+    fresh = initial_carry(params, config, len(carry.halted))._replace(batch=dict(batch))
+    return where_rows(carry.halted, fresh, carry)
+
+
+def where_rows(mask: jax.Array, chosen: Any, others: Any) -> Any:
+    """`jnp.where` over the first axis of every array in two trees."""
+
+    def where(x: jax.Array, y: jax.Array) -> jax.Array:
+        return jnp.where(jnp.expand_dims(mask, range(1, y.ndim)), x.astype(y.dtype), y)
+
+    return jax.tree.map(where, chosen, others)
+
+
+def draw_min_steps(key: jax.Array, config: Config, batch_size: int) -> jax.Array:
+    """Returns the steps before which each row may not halt: 0, unless it is exploring."""
+    coin, die = jax.random.uniform(key, (2, batch_size))
+    steps = 2 + (die * (config.halt_max_steps - 1)).astype(jnp.int32)
+    explores = coin < config.halt_exploration_prob
+    return jnp.where(explores, jnp.minimum(steps, config.halt_max_steps), 0)
+
+
+def step(
+    params: Params, config: Config, plan: Plan, carry: Carry, rows: jax.Array, min_steps: jax.Array
+) -> Result:
+    """Runs a segment on an admitted carry, whose puzzles' embeddings are `rows`, and scores it."""
+    x = model.embed(params, config, carry.batch["inputs"], rows)
+    latents, outputs = model.segment(params, config, plan, carry.latents, x)
+    steps = carry.steps + 1
+    halted = is_last = steps >= config.halt_max_steps
+    target = None
+    if config.halt_max_steps > 1:
+        halted = (is_last | (outputs.q_halt > outputs.q_continue)) & (steps >= min_steps)
+        # Q-learning with no target network: the value of going on is read from one more segment.
+        frozen, frozen_x = lax.stop_gradient((params, x))
+        _, (_, q_halt, q_continue) = model.segment(frozen, config, plan, latents, frozen_x)
+        target = jax.nn.sigmoid(jnp.where(is_last, q_halt, jnp.maximum(q_halt, q_continue)))
+    labels = carry.batch["labels"]
+    sums = losses.losses(config.loss_type, outputs, labels, target)
+    sums |= losses.metrics(outputs.logits, outputs.q_halt, steps, labels, halted)
+    return Result(Carry(latents, steps, halted, carry.batch), outputs, target, sums)

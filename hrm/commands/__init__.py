@@ -1,0 +1,1 @@
+"""The commands of `python -m hrm`. Each has `define_flags(values)` and `run(values, *files)`."""

@@ -1,0 +1,44 @@
+"""Scores a checkpoint on a split of a dataset."""
+
+import math
+
+from absl import flags
+
+from hrm import data, inference, parallel
+from hrm.checkpoint import load_checkpoint
+from hrm.commands import options
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define(values, "checkpoint", str, "Name a run's folder, or its best or latest.")
+    options.define(values, "data", str, "Name the dataset's folder.")
+    options.define(values, "split", str, "train, valid or test.", "test")
+    options.define(values, "batch_size", int, "Puzzles at a time. Default: as in training.")
+    options.define_plan(values)
+
+
+def run(values: flags.FlagValues) -> None:
+    path, folder = options.required(values, "checkpoint"), options.required(values, "data")
+    if values.batch_size is not None and values.batch_size < 1:
+        raise ValueError(f"Got --batch_size={values.batch_size}. Use at least 1.")
+    dataset, checkpoint = data.load(folder, values.split), load_checkpoint(path)
+    checkpoint.check_reads(dataset.description)
+    config, mesh = checkpoint.config, parallel.all_devices()
+    batch_size = values.batch_size or (checkpoint.recipe.batch_size if checkpoint.recipe else 64)
+    rows = math.ceil(batch_size / mesh.size)
+    params = parallel.place(checkpoint.params, mesh, parallel.WHOLE)
+    plan = options.plan(values, config, rows)
+    first, last = inference.evaluate(params, config, plan, mesh, dataset, rows * mesh.size)
+
+    def both(name: str) -> str:
+        return (
+            f"{getattr(first, name):.1%} at the first halt, {getattr(last, name):.1%} after all "
+            f"{config.halt_max_steps} steps"
+        )
+
+    print(f"Exact accuracy:  {both('exact_accuracy')}")
+    print(f"Token accuracy:  {both('accuracy')}")
+    print(f"Right q_halt:    {both('q_halt_accuracy')}")
+    print(f"Steps to halt:   {first.steps:.2f} on average")
+    print(f"Puzzles:         {first.count:,}, the {values.split} split of {folder}")
+    print(f"Checkpoint:      {checkpoint}")

@@ -1,0 +1,33 @@
+"""Turns a checkpoint of the authors' implementation into one that eval and solve read."""
+
+from pathlib import Path
+
+from absl import flags
+
+from hrm import checkpoint, data
+from hrm.commands import options
+from hrm.importing import import_checkpoint
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define(values, "input", str, "Name the weights: a safetensors, npz or PyTorch file.")
+    options.define(values, "out", str, "Name a new folder for the checkpoint.")
+    options.define(values, "config", str, "YAML or JSON. Default: all_config.yaml beside --input.")
+    options.define(values, "data", str, "The dataset that the model was trained on.")
+    options.define(values, "seq_len", int, "Tokens in a puzzle, if there is no --data.")
+    options.define(values, "weight_format", str, "flyte24, flyte16 or float32.", "flyte24")
+
+
+def run(values: flags.FlagValues) -> None:
+    path, out = Path(options.required(values, "input")), Path(options.required(values, "out"))
+    if out.exists() and any(out.iterdir()):
+        raise ValueError(f"{out} already has files. Name a new folder.")
+    config = Path(values.config or path.parent / "all_config.yaml")
+    if path.exists() and not config.exists():
+        raise ValueError(f"There is no {config}. Name the model's config with --config.")
+    description = values.data and data.load(values.data, data.splits(values.data)[0]).description
+    model = import_checkpoint(
+        path, config, description or None, values.seq_len, values.weight_format
+    )
+    checkpoint.write(out / checkpoint.BEST, model)
+    print(f"Wrote {out}, with {values.weight_format} weights.")

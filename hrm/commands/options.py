@@ -1,0 +1,62 @@
+"""The flags that several commands share."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from absl import flags
+
+from hrm import model
+from hrm.config import Config
+from hrm.memory import MemoryTierManager, Plan
+from hrm.presets import PRESETS
+
+_DEFINERS: dict[Any, Callable[..., Any]] = {
+    bool: flags.DEFINE_bool,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+}
+
+
+def define(values: flags.FlagValues, name: str, kind: Any, help: str, default: Any = None) -> None:
+    _DEFINERS.get(kind, flags.DEFINE_string)(name, default, help, flag_values=values)
+
+
+def required(values: flags.FlagValues, name: str) -> str:
+    if not values[name].value:
+        raise ValueError(f"--{name} is missing. {values[name].help}")
+    return values[name].value
+
+
+def define_fields(values: flags.FlagValues, cls: Any, names: Collection[str]) -> None:
+    """Defines a flag for each named field of a dataclass, with the help in its docstring."""
+    helps = dict(re.findall(r"^ +(\w+): (.*)$", cls.__doc__ or "", re.MULTILINE))
+    for field in dataclasses.fields(cls):
+        if field.name in names:
+            define(values, field.name, field.type, helps.get(field.name, ""))
+
+
+def field_names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)]
+
+
+def given(values: flags.FlagValues, names: Collection[str]) -> dict[str, Any]:
+    """Returns the values of those of the flags that were set."""
+    return {name: values[name].value for name in names if name in values and values[name].present}
+
+
+def define_preset(values: flags.FlagValues) -> None:
+    help = "The model and recipe, which other flags override."
+    flags.DEFINE_enum("preset", "small", list(PRESETS), help, flag_values=values)
+
+
+def define_plan(values: flags.FlagValues) -> None:
+    define(values, "routing", str, "split (each level on its own tier), L or H.", "split")
+    define(values, "implementation", str, "Of the tier kernels. Default: the fastest that applies.")
+    define(values, "sram_bytes", int, "A kernel's on-chip budget. Default: all that Hopper has.")
+
+
+def plan(values: flags.FlagValues, config: Config, rows: int) -> Plan:
+    manager = MemoryTierManager(**given(values, ["sram_bytes"]))
+    return manager.plan(model.workload(config, rows), values.routing, values.implementation)

@@ -1,0 +1,30 @@
+"""Prints the tier manager's plan for a model, with its events and statistics."""
+
+from absl import flags
+
+from hrm import data
+from hrm.commands import options
+from hrm.config import DATA_FIELDS, Config
+from hrm.presets import PRESETS
+from hrm.recipe import Recipe
+
+_SUDOKU = {"seq_len": 81, "vocab_size": 11}
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_preset(values)
+    options.define(values, "data", str, "A dataset to take the sizes from. Default: 9x9 Sudoku.")
+    options.define(values, "batch_size", int, "Rows on one device. Default: the preset's batch.")
+    options.define_fields(values, Config, options.field_names(Config))
+    options.define_plan(values)
+
+
+def run(values: flags.FlagValues) -> None:
+    preset, sizes = PRESETS[values.preset], _SUDOKU
+    if values.data:
+        description = data.load(values.data, data.splits(values.data)[0]).description
+        sizes = {name: getattr(description, name) for name in DATA_FIELDS}
+    overrides = options.given(values, options.field_names(Config))
+    config = Config(**{**preset.config, **sizes, **overrides})
+    recipe = Recipe(**{"steps": 1, **preset.recipe, **options.given(values, ["batch_size"])})
+    print(options.plan(values, config, recipe.batch_size))

@@ -1,0 +1,110 @@
+"""Trains a model, or resumes the run that is in --out."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from absl import flags
+
+from hrm import data, parallel
+from hrm.commands import options
+from hrm.config import DATA_FIELDS, Config
+from hrm.presets import PRESETS
+from hrm.recipe import Recipe
+from hrm.train import Job, train
+
+_MODEL_FIELDS = [name for name in options.field_names(Config) if name not in DATA_FIELDS]
+_JOB_FIELDS = "validate_every", "validation_size", "log_every", "time_limit"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define(values, "data", str, "Name the dataset's folder.")
+    options.define(values, "out", str, "Name the folder for the checkpoints, log and curve.")
+    options.define_preset(values)
+    options.define(values, "epochs", int, "Passes over the data, in place of --steps.")
+    options.define_fields(values, Config, _MODEL_FIELDS)
+    options.define_fields(values, Recipe, options.field_names(Recipe))
+    options.define_fields(values, Job, _JOB_FIELDS)
+    options.define_plan(values)
+    options.define(values, "coordinator", str, "HOST:PORT of process 0, to train in several.")
+    options.define(values, "processes", int, "How many processes train together.")
+    options.define(values, "process_id", int, "This one's number among them, from 0.")
+
+
+def run(values: flags.FlagValues) -> None:
+    folder, out = options.required(values, "data"), Path(options.required(values, "out"))
+    preset, training = PRESETS[values.preset], data.load(folder, "train")
+    sizes = {name: getattr(training.description, name) for name in DATA_FIELDS}
+    config = Config(**{**preset.config, **options.given(values, _MODEL_FIELDS), **sizes})
+    recipe = _recipe(values, training.description)
+    _join_processes(values)
+    mesh = parallel.all_devices()
+    plan = options.plan(values, config, parallel.rows_per_device(recipe.batch_size, mesh.size))
+    if "valid" in data.splits(folder):
+        validation = data.load(folder, "valid")
+    else:
+        print(f"{folder} has no valid split, so training examples will choose the best checkpoint.")
+        validation = training
+    settings = {"validate_every": preset.validate_every} | options.given(values, _JOB_FIELDS)
+    job = Job(config, recipe, plan, mesh, training, validation, out, **settings)
+    with _catching_signals() as interrupted:
+        step = train(job, interrupted)
+    if step < recipe.steps:
+        print(f"Stopped at step {step:,} of {recipe.steps:,}. The same command resumes the run.")
+    if interrupted():
+        raise KeyboardInterrupt
+
+
+def _recipe(values: flags.FlagValues, description: data.Description) -> Recipe:
+    preset, given = PRESETS[values.preset], options.given(values, options.field_names(Recipe))
+    is_sudoku = description.task == "sudoku"
+    fields: dict[str, Any] = {"augment": is_sudoku, **preset.recipe, **given}
+    if fields["augment"] and not is_sudoku:
+        raise ValueError(f"--augment is for Sudoku, which {values.data} is not. Leave it out.")
+    if values.epochs is not None and ("steps" in given or values.epochs < 1):
+        raise ValueError(f"Got --epochs={values.epochs}. Give at least 1, and no --steps with it.")
+    if "steps" not in given and (epochs := values.epochs or preset.epochs):
+        examples = epochs * description.total_groups * description.mean_puzzle_examples
+        fields["steps"] = max(1, int(examples / Recipe(**fields | {"steps": 1}).batch_size))
+    return Recipe(**fields)
+
+
+def _join_processes(values: flags.FlagValues) -> None:
+    if not (given := options.given(values, ["coordinator", "processes", "process_id"])):
+        return
+    if len(given) < 3 or not 0 <= values.process_id < values.processes:
+        raise ValueError(
+            f"Got {given}. Give --coordinator=HOST:PORT, --processes=N, and a --process_id below N."
+        )
+    jax.distributed.initialize(
+        values.coordinator,
+        values.processes,
+        values.process_id,
+        coordinator_bind_address=values.coordinator,  # By default it listens on every interface.
+    )
+
+
+@contextlib.contextmanager
+def _catching_signals() -> Iterator[Callable[[], bool]]:
+    """Turns a first Ctrl-C or SIGTERM into a request to save and stop. A second acts as usual."""
+    requested = threading.Event()
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def request(*_: Any) -> None:
+        requested.set()
+        restore()
+
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    for number in handlers:
+        signal.signal(number, request)
+    try:
+        yield requested.is_set
+    finally:
+        restore()

@@ -1,0 +1,114 @@
+"""Reads the authors' checkpoints, and never runs code from them."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import yaml
+
+from hrm import weights
+from hrm.checkpoint import Checkpoint
+from hrm.config import DATA_FIELDS, Config
+from hrm.data import Description
+
+# The authors' config leaves these to the dataset, but they are also the heights of matrices.
+_HEIGHTS = {
+    "vocab_size": "embed_tokens.embedding_weight",
+    "num_puzzle_identifiers": "puzzle_emb.weights",
+}
+
+
+def import_checkpoint(
+    path: Path,
+    config_path: Path,
+    description: Description | None,
+    seq_len: int | None,
+    weight_format: str,
+) -> Checkpoint:
+    """Returns the model in a file of weights and the YAML or JSON file that describes it."""
+    arrays, fields = read_arrays(path), _read_fields(config_path)
+    for field, suffix in _HEIGHTS.items():
+        for name, array in arrays.items():
+            if name.endswith(suffix) and array.ndim == 2:
+                fields.setdefault(field, len(array))
+    if seq_len is not None:
+        fields["seq_len"] = seq_len
+    for field in DATA_FIELDS if description else ():
+        if fields.setdefault(field, value := getattr(description, field)) != value:
+            raise ValueError(
+                f"{path} has {field} {fields[field]}, but the dataset has {value}. Name the "
+                "dataset that the model was trained on."
+            )
+    if "seq_len" not in fields:
+        raise ValueError(
+            f"{config_path} does not say how long a puzzle is. Name the model's dataset with "
+            "--data, or give --seq_len: 81 for Sudoku, 900 for mazes and ARC."
+        )
+    config = Config.from_reference(fields)
+    return Checkpoint(weights.from_state_dict(arrays, config, weight_format), config, description)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Tells the format from the contents, because the authors' files have no suffix."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    try:
+        if start[8:9] == b"{":
+            with safetensors.safe_open(path, framework="numpy") as tensors:
+                return {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118
+        if start.startswith(b"PK") and _is_npz(path):
+            with np.load(path, allow_pickle=False) as archive:
+                return dict(archive)
+    except Exception as error:  # Each parser has errors of its own.
+        raise ValueError(f"Cannot read {path}: {error}. Copy or export it again.") from error
+    if start.startswith((b"PK", b"\x80")):
+        return _read_torch(path)
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer. Fetch its file with `git lfs pull`.")
+    raise ValueError(f"{path} is not a safetensors, npz or PyTorch file. Name the model's weights.")
+
+
+def _is_npz(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return all(name.endswith(".npy") for name in archive.namelist())
+
+
+def _read_torch(path: Path) -> dict[str, np.ndarray]:
+    try:
+        import torch
+    except ImportError:
+        raise ValueError(
+            f"{path} is a PyTorch file, and torch is not installed. Install it, or export the "
+            "weights as safetensors."
+        ) from None
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 6):
+        raise ValueError(
+            f"A file can run code in torch {torch.__version__} in spite of weights_only. Upgrade "
+            "to 2.6 or newer, or export the weights as safetensors."
+        )
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        return {str(name): tensor.detach().float().numpy() for name, tensor in tensors.items()}
+    except Exception as error:  # Torch's own message suggests turning weights_only off.
+        raise ValueError(
+            f"{path} is damaged, or is more than a dictionary of tensors ({type(error).__name__}). "
+            "Export the weights as safetensors."
+        ) from error
+
+
+def _read_fields(path: Path) -> dict[str, Any]:
+    text = path.read_bytes()
+    try:
+        # YAML would read JSON's 1e-05 as a string.
+        fields = json.loads(text) if text.lstrip().startswith(b"{") else yaml.safe_load(text)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ValueError(f"{path} is not plain YAML or JSON: {error}") from None
+    if isinstance(fields, Mapping):
+        fields = fields.get("arch", fields)
+    if not isinstance(fields, Mapping):
+        raise ValueError(f"{path} has no model's fields. Name the authors' all_config.yaml.")
+    return dict(fields)

@@ -1,0 +1,74 @@
+"""The losses and metrics of one step, as sums over the rows of a batch."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from hrm.model import Outputs
+
+IGNORED = -100  # The label of a position that is not scored.
+
+Sums = dict[str, jax.Array]
+
+
+def log_stablemax(logits: jax.Array) -> jax.Array:
+    """Returns log p, where p is proportional to t + 1 for a logit t >= 0, and else 1 / (1 - t)."""
+    # Each branch sees only its own side of zero, or its pole would give a NaN gradient.
+    positive = logits >= 0
+    above, below = jnp.where(positive, logits, 0), jnp.where(positive, 0, logits)
+    scores = jnp.where(positive, above + 1, 1 / (1 - below))
+    return jnp.log(scores / scores.sum(-1, keepdims=True))
+
+
+def losses(
+    loss_type: str, outputs: Outputs, labels: jax.Array, target_q_continue: jax.Array | None
+) -> Sums:
+    """Returns `loss`, and the three terms of which it is made."""
+    normalise = log_stablemax if loss_type == "stablemax_cross_entropy" else jax.nn.log_softmax
+    is_label = jax.nn.one_hot(labels, outputs.logits.shape[-1], dtype=bool)
+    token_losses = jnp.where(is_label, -normalise(outputs.logits), 0).sum(-1)
+    lm_loss = jnp.sum(token_losses.sum(-1) / jnp.maximum(_count(labels != IGNORED), 1))
+    q_halt_loss = _cross_entropy(outputs.q_halt, is_exact(outputs.logits, labels))
+    q_continue_loss = (
+        jnp.zeros_like(lm_loss)
+        if target_q_continue is None
+        else _cross_entropy(outputs.q_continue, target_q_continue)
+    )
+    return {
+        "loss": lm_loss + (q_halt_loss + q_continue_loss) / 2,
+        "lm_loss": lm_loss,
+        "q_halt_loss": q_halt_loss,
+        "q_continue_loss": q_continue_loss,
+    }
+
+
+def metrics(
+    logits: jax.Array, q_halt: jax.Array, steps: jax.Array, labels: jax.Array, halted: jax.Array
+) -> Sums:
+    """Returns sums over the rows that have halted and have a label. Divide them by `count`."""
+    labelled, exact = _count(labels != IGNORED), is_exact(logits, labels)
+    by_row = {
+        "count": jnp.ones_like(labelled),
+        "accuracy": _count(_is_correct(logits, labels)) / jnp.maximum(labelled, 1),
+        "exact_accuracy": exact,
+        "q_halt_accuracy": (q_halt >= 0) == exact,
+        "steps": steps,
+    }
+    counted = halted & (labelled > 0)
+    return {name: jnp.sum(x.astype(jnp.float32), where=counted) for name, x in by_row.items()}
+
+
+def is_exact(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return jnp.all(_is_correct(logits, labels) | (labels == IGNORED), axis=-1)
+
+
+def _is_correct(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return logits.argmax(-1).astype(labels.dtype) == labels
+
+
+def _count(mask: jax.Array) -> jax.Array:
+    return mask.astype(jnp.float32).sum(-1)
+
+
+def _cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    return optax.sigmoid_binary_cross_entropy(logits, targets.astype(jnp.float32)).sum()

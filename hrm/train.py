@@ -1,0 +1,251 @@
+"""The training loop: it steps, logs, validates and saves, and resumes where it stopped."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from tqdm import tqdm
+
+from hrm import checkpoint, curve, inference, parallel
+from hrm.checkpoint import BEST, LATEST, Checkpoint
+from hrm.config import Config
+from hrm.data import Dataset
+from hrm.fields import check_integers
+from hrm.losses import Sums
+from hrm.memory import Plan
+from hrm.recipe import Recipe
+from hrm.run_folder import CURVE, Record, RunFolder
+from hrm.step import STATE_SPECS, TrainState, init_training, train_step
+
+# The host queues this much work before it waits for the device, and looks at the loss and clock.
+_BURST_SECONDS = 0.5
+_LOSSES = "loss", "lm_loss", "q_halt_loss", "q_continue_loss"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A run. The fields from `validate_every` on may change when it resumes.
+
+    Attributes:
+      validate_every: Steps between validations, each of which saves a checkpoint.
+      validation_size: How many of the validation examples to score, rounded up to whole batches.
+      log_every: Steps between records in the metrics log.
+      time_limit: Seconds after which to stop, not counting compilation.
+    """
+
+    config: Config
+    recipe: Recipe
+    plan: Plan
+    mesh: Mesh
+    training: Dataset
+    validation: Dataset
+    out: Path
+    validate_every: int
+    validation_size: int = 1024
+    log_every: int = 100
+    time_limit: float = math.inf
+
+    def __post_init__(self) -> None:
+        check_integers(self, "validate_every", "validation_size", "log_every", least=1)
+        if not self.time_limit > 0:
+            raise ValueError(f"Got time_limit={self.time_limit}. Use a positive number of seconds.")
+        self.training.description.check_compatible(self.validation.description)
+
+
+def train(job: Job, interrupted: Callable[[], bool] = lambda: False) -> int:
+    """Trains until the last step, the time limit or an interruption, and returns the step reached.
+
+    Raises:
+      FloatingPointError: If the loss or the state stops being finite. Nothing of it is saved.
+    """
+    folder = RunFolder(job.out)
+    with folder.claimed():
+        run = _Run(job, folder)
+        if run.step < job.recipe.steps:
+            run.advance(interrupted)
+    if folder.records and jax.process_index() == 0:
+        try:
+            curve.draw(folder.records, job.out / CURVE)
+        except ModuleNotFoundError:
+            _say(f"{CURVE} needs matplotlib. Install flyte-jax[plots], and run this again.")
+    if best := run.best:
+        _say(f"Best: {best}, {best.score[0]:.1%} exact in validation.")
+    return run.step
+
+
+class _Run:
+    """What changes as a job runs."""
+
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        self.job, self.folder = job, folder
+        self.best: Checkpoint | None = None
+        if latest := checkpoint.newest(job.out / LATEST):
+            state = _resume(job, latest)
+            if best := checkpoint.newest(job.out / BEST):
+                self.best = checkpoint.read(best)
+            _say(f"{job.out} is at step {state.step:,} of {job.recipe.steps:,}.")
+        else:
+            state = parallel.fetch(init_training(job.config, job.recipe))
+        # This also makes every process finish reading before the first writes.
+        self.step = self.saved_step = self.logged_step = parallel.agreed(int(state.step))
+        if self.step != state.step:
+            raise ValueError(f"The processes see different runs in {job.out}. Use a shared folder.")
+        if not latest:
+            folder.save(self._describe(state.params), state, best=None)
+        folder.rewind_log(self.step)
+        self.state: TrainState = parallel.place(state, job.mesh, STATE_SPECS)
+        self.totals: Sums | None = None
+
+    def advance(self, interrupted: Callable[[], bool]) -> None:
+        job, first_step = self.job, self.step
+        earlier_seconds = self.folder.records[-1].get("seconds", 0) if self.folder.records else 0
+        self._compile()
+        start, burst = time.monotonic(), 1
+        hidden = jax.process_index() != 0
+        with tqdm(total=job.recipe.steps, initial=self.step, unit="step", disable=hidden) as bar:
+            while burst:
+                burst_start = time.monotonic()
+                record = self._run_steps(burst)
+                now = time.monotonic()
+                bar.set_postfix_str(_progress(record), refresh=False)
+                bar.update(burst)
+                seconds_left = 0 if interrupted() else job.time_limit - (now - start)
+                burst = self._next_burst((now - burst_start) / burst, seconds_left)
+                record["seconds"] = round(earlier_seconds + now - start, 2)
+                self._keep(record, is_last=not burst)
+        steps, seconds = self.step - first_step, time.monotonic() - start
+        _say(f"Ran {steps:,} steps in {seconds:.1f} s, {1000 * seconds / steps:.2f} ms each.")
+
+    def _compile(self) -> None:
+        """Runs both programs once and drops the results, before the clock starts."""
+        start, job = time.monotonic(), self.job
+        _say("Compiling.")
+        copy = parallel.place(parallel.fetch(self.state), job.mesh, STATE_SPECS)
+        _, sums = self._step(copy)
+        jax.block_until_ready(_add(sums, sums))
+        self._evaluate(self.state.params, examples=1)
+        _say(f"Compiled in {time.monotonic() - start:.1f} s.")
+
+    def _step(self, state: TrainState) -> tuple[TrainState, Sums]:
+        job = self.job
+        batch = job.training.training_batch(self.step, job.recipe.batch_size, job.recipe.seed)
+        batch = parallel.place(batch, job.mesh, parallel.BY_ROWS)
+        return train_step(state, batch, job.config, job.recipe, job.plan, job.mesh)
+
+    def _run_steps(self, count: int) -> Record:
+        """Queues steps without waiting, and then returns the means since the last record."""
+        for _ in range(count):
+            self.state, sums = self._step(self.state)
+            self.totals = _add(self.totals, sums) if self.totals else sums
+            self.step += 1
+        totals = jax.tree.map(float, jax.device_get(self.totals))
+        if not math.isfinite(totals["loss"]):
+            raise self._diverged(f"The loss became {totals['loss']}")
+        rows = (self.step - self.logged_step) * self.job.recipe.batch_size
+        record = {"step": self.step} | {name: totals[name] / rows for name in _LOSSES}
+        return record | (inference.means(totals)._asdict() if totals["count"] else {})
+
+    def _next_burst(self, step_seconds: float, seconds_left: float) -> int:
+        """Returns how many steps to queue next, or 0 to stop."""
+        job, step_seconds = self.job, max(step_seconds, 1e-6)
+        until_due = (every - self.step % every for every in (job.log_every, job.validate_every))
+        fitting = min(max(_BURST_SECONDS, step_seconds), max(seconds_left, 0)) / step_seconds
+        return parallel.agreed(min(int(fitting), job.recipe.steps - self.step, *until_due))
+
+    def _keep(self, record: Record, is_last: bool) -> None:
+        """Logs, validates and saves, as far as each is due."""
+        saves = is_last or self.step % self.job.validate_every == 0
+        if not saves and self.step % self.job.log_every:
+            return
+        self.totals, self.logged_step = None, self.step
+        if not saves:
+            self.folder.log(record)
+            return
+        if not _is_finite(state := parallel.fetch(self.state)):
+            raise self._diverged("The weights or their moments stopped being finite")
+        scores, best = self._validate(state)
+        self.folder.log(record | scores)
+        self.folder.save(self._describe(state.params), state, best)
+        self.saved_step, self.best = self.step, best or self.best
+
+    def _validate(self, state: TrainState) -> tuple[Record, Checkpoint | None]:
+        """Returns the scores of the weights and of their average, and a new best if one is."""
+        record, candidates = {}, []
+        for name in ("weights", "average") if state.average else ("weights",):
+            averaged = name == "average"
+            params = self.state.params | (self.state.average if averaged else {})
+            first_halt, all_steps = self._evaluate(params, self.job.validation_size)
+            record |= {f"valid/{name}/{key}": value for key, value in first_halt._asdict().items()}
+            record[f"valid/{name}/exact_accuracy_after_all_steps"] = all_steps.exact_accuracy
+            score = first_halt.exact_accuracy, first_halt.accuracy
+            params = state.params | (state.average if averaged else {})
+            candidates.append(self._describe(params, averaged=averaged, score=score))
+        winner = max(candidates, key=lambda candidate: candidate.score)
+        _say(f"Step {self.step:,}: {winner.score[0]:.1%} exact in validation.")
+        # After a kill the best may be ahead of the latest. Those steps have been judged already.
+        wins = not self.best or (winner.score >= self.best.score and self.step > self.best.step)
+        return record, winner if wins else None
+
+    def _evaluate(self, params: Any, examples: int) -> inference.Evaluation:
+        job, size = self.job, self.job.recipe.batch_size
+        batches = math.ceil(examples / size)
+        return inference.evaluate(
+            params, job.config, job.plan, job.mesh, job.validation, size, batches
+        )
+
+    def _describe(self, params: Any, **validation: Any) -> Checkpoint:
+        job = self.job
+        description = job.training.description
+        return Checkpoint(params, job.config, description, job.recipe, self.step, **validation)
+
+    def _diverged(self, what: str) -> FloatingPointError:
+        return FloatingPointError(
+            f"{what} by step {self.step:,}. The checkpoint of step {self.saved_step:,} in "
+            f"{self.job.out} is intact. Train again in a new folder, with a lower learning rate."
+        )
+
+
+def _resume(job: Job, folder: Path) -> TrainState:
+    saved = checkpoint.read(folder)
+    saved.check_reads(job.training.description)
+    pairs = [(saved.config, job.config), (saved.recipe, job.recipe)]
+    changes = [
+        f"{name}={getattr(old, name, None)!r}, not {value!r}"
+        for old, new in [*pairs, (saved.description, job.training.description)]
+        for name, value in vars(new).items()
+        if getattr(old, name, None) != value
+    ]
+    if changes:
+        raise ValueError(
+            f"The run in {job.out} has {'; '.join(changes)}. To resume it, repeat its flags and "
+            "data. To start afresh, name a new folder."
+        )
+    return checkpoint.read_state(folder, saved)
+
+
+@jax.jit
+def _add(totals: Sums, sums: Sums) -> Sums:
+    return jax.tree.map(jnp.add, totals, sums)
+
+
+def _is_finite(state: TrainState) -> bool:
+    # A flyte is finite if its first plane is. The carry is, or the loss would not be.
+    leaves = jax.tree.leaves(state._replace(carry=None))
+    return all(np.isfinite(leaf).all() for leaf in leaves)
+
+
+def _progress(record: Record) -> str:
+    exact = f"{record['exact_accuracy']:.1%}" if "exact_accuracy" in record else "-"
+    return f"loss {record['loss']:.3f}, exact {exact}"
+
+
+def _say(message: str) -> None:
+    if jax.process_index() == 0:
+        tqdm.write(message)

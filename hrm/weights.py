@@ -1,0 +1,141 @@
+"""The parameters: their names and shapes, fresh values, and the authors' values.
+
+They are nested dictionaries whose paths are the authors' names, split at the dots. Matrices are
+stored (out, in).
+"""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import flyte_jax as fj
+from hrm.config import Config
+
+Params = dict[str, Any]
+Weight = fj.FlyteArray | jax.Array
+
+FORMATS = "flyte16", "flyte24", "float32"
+
+_PREFIXES = re.compile(r"^(_orig_mod\.|model\.|inner\.)*")
+_STD_OF_TRUNCATED_NORMAL = 0.87962566
+_NOT_DENSELY_TRAINED = "H_init", "L_init", "puzzle_emb"
+
+
+class _Spec(NamedTuple):
+    shape: tuple[int, ...]
+    std: float = 0.0
+    mean: float = 0.0
+
+
+def init(key: jax.Array, config: Config, weight_format: Any = "flyte24") -> Params:
+    """Returns fresh parameters.
+
+    Args:
+      key: A PRNG key.
+      config: The model.
+      weight_format: How the matrices are stored: flyte24, flyte16, or None for float32. Vectors and
+        the puzzle embedding are always float32.
+    """
+    return _init(key, config, _format_name(weight_format))
+
+
+def from_state_dict(
+    mapping: Mapping[str, Any], config: Config, weight_format: Any = None
+) -> Params:
+    """Returns the parameters in a state dictionary of the authors' implementation.
+
+    Args:
+      mapping: Arrays by name. A name may begin with any of `_orig_mod.`, `model.` and `inner.`.
+      config: The model that they belong to.
+      weight_format: As in `init`.
+    """
+    weight_format, specs = _format_name(weight_format), _specs(config)
+    arrays: dict[str, np.ndarray] = {}
+    for name, value in mapping.items():
+        if (bare := _PREFIXES.sub("", name)) in arrays:
+            raise ValueError(f"{name!r} is a second value for {bare}. Pass one model's weights.")
+        arrays[bare] = np.asarray(value)
+    remedy = "Use the config that the weights were trained with."
+    if missing := [name for name in specs if name not in arrays]:
+        raise ValueError(f"The weights lack {_some(missing)}. {remedy}")
+    if extra := [name for name in arrays if name not in specs]:
+        raise ValueError(f"The config has no place for {_some(extra)}. {remedy}")
+    for name, array in arrays.items():
+        if array.shape != specs[name].shape or not jnp.issubdtype(array.dtype, jnp.floating):
+            raise ValueError(
+                f"{name} is {array.dtype} of shape {array.shape}, but the config needs floats of "
+                f"shape {specs[name].shape}. {remedy}"
+            )
+    return _stored({name: jnp.asarray(x, jnp.float32) for name, x in arrays.items()}, weight_format)
+
+
+def dense_part(params: Params) -> Params:
+    """Returns the parameters that Adam trains."""
+    return {name: tree for name, tree in params.items() if name not in _NOT_DENSELY_TRAINED}
+
+
+def _specs(config: Config) -> dict[str, _Spec]:
+    width, inner = config.hidden_size, config.intermediate_size
+
+    def matrix(outputs: int, inputs: int = width) -> _Spec:
+        return _Spec((outputs, inputs), std=inputs**-0.5)
+
+    specs = {
+        "H_init": _Spec((width,), std=1),
+        "L_init": _Spec((width,), std=1),
+        "embed_tokens.embedding_weight": matrix(config.vocab_size),
+        "lm_head.weight": matrix(config.vocab_size),
+        "q_head.weight": _Spec((2, width)),
+        "q_head.bias": _Spec((2,), mean=-5),
+    }
+    if config.pos_encodings == "learned":
+        specs["embed_pos.embedding_weight"] = matrix(config.positions)
+    if config.puzzle_emb_ndim:
+        specs["puzzle_emb.weights"] = _Spec((config.num_puzzle_identifiers, config.puzzle_emb_ndim))
+    for level, layers in ("H", config.H_layers), ("L", config.L_layers):
+        for block in (f"{level}_level.layers.{i}" for i in range(layers)):
+            specs[f"{block}.self_attn.qkv_proj.weight"] = matrix(3 * width)
+            specs[f"{block}.self_attn.o_proj.weight"] = matrix(width)
+            specs[f"{block}.mlp.gate_up_proj.weight"] = matrix(2 * inner)
+            specs[f"{block}.mlp.down_proj.weight"] = matrix(width, inner)
+    return specs
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _init(key: jax.Array, config: Config, weight_format: str) -> Params:
+    specs = _specs(config)
+    sizes = [int(np.prod(spec.shape)) if spec.std else 0 for spec in specs.values()]
+    # One draw for all, because each is slow to compile.
+    noise = jax.random.truncated_normal(key, -2, 2, (sum(sizes),), jnp.float32)
+    parts = jnp.split(noise / _STD_OF_TRUNCATED_NORMAL, np.cumsum(sizes[:-1]))
+    arrays = {
+        name: std * part.reshape(shape) if std else jnp.full(shape, mean, jnp.float32)
+        for (name, (shape, std, mean)), part in zip(specs.items(), parts, strict=True)
+    }
+    return _stored(arrays, weight_format)
+
+
+def _stored(arrays: Mapping[str, jax.Array], weight_format: str) -> Params:
+    params: Params = {}
+    for name, array in arrays.items():
+        *path, leaf = name.split(".")
+        functools.reduce(lambda node, key: node.setdefault(key, {}), path, params)[leaf] = array
+    if weight_format == "float32":
+        return params
+    return params | fj.encode_tree(dense_part(params), weight_format, lambda _, x: x.ndim == 2)
+
+
+def _format_name(weight_format: Any) -> str:
+    name = "float32" if weight_format is None else str(weight_format)
+    if name not in FORMATS:
+        raise ValueError(f"Got {weight_format=}. Use one of {', '.join(FORMATS)}, or None.")
+    return name
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
