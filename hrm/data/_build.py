@@ -160,8 +160,8 @@ def _stack(
     kind: Kind, examples: Examples, copies: int, avoid: Container[bytes], rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns inputs and labels of the shape (examples, 1 + copies, seq_len), originals first."""
-    original = np.frombuffer(b"".join([*examples, *examples.values()]), np.uint8)
-    original = original.reshape(2, len(examples), kind.seq_len)
+    joined = b"".join([*examples, *examples.values()])
+    original = np.frombuffer(joined, np.uint8).reshape(2, len(examples), kind.seq_len)
     tokens = np.repeat(original[:, :, None], 1 + copies, axis=2)
     for copy in range(1, 1 + copies):
         if kind.task == "maze":

@@ -16,7 +16,8 @@ _RULE = re.compile(r"[-=_*.~\s,;:|+'\"\u2500-\u257f]*")
 _WORD = re.compile(r"(?<![^\W_])([^\W\d_])\1*+[^\W\d_]++\d*+(?![^\W_])")
 _CAPTION = re.compile(r"\s*[1-9]\d{0,2}[.):]?\s*")
 _COLUMN = re.compile(r"(?:[A-Za-z]\d{0,2}){1,2}")
-_ROUNDED = re.compile(r"\b\d[.,]\d+E\+(?:1[0-5]|[67]\d|80)\b", re.IGNORECASE)
+_ROUNDED = re.compile(r"\b\d[.,]\d++E\+(?:1[0-5]|[67]\d|80)\b", re.IGNORECASE)
+_THOUSANDS = re.compile(r"\b\d{1,3}(?:[,. ]\d{3}){5,}\b")
 
 
 class LineError(Exception):
@@ -45,11 +46,12 @@ def parse_line(line: str) -> Record | Row | None:
         return Record(_grid(line.replace(" ", ".")))  # No proper puzzle has under 17 clues.
     if record := _find_record(line):
         return record
-    if _is_text(line):
+    delimited = _delimited_cells(line)
+    if _is_text(line) and sum(map(str.isdigit, delimited)) < 3:  # Else a row with a stray word.
         return None
-    marks = _delimited_cells(line) or tuple(_DECORATION.sub("", line))
+    marks = delimited or tuple(_DECORATION.sub("", line))
     is_row = len(marks) in (4, 9) and all(mark in _VALUES for mark in marks)
-    if _RULE.fullmatch(line) and not (is_row and "+" not in line):
+    if not marks or (_RULE.fullmatch(line) and ("+" in line or not is_row)):
         return None
     _check_cells(marks)
     if is_row:
@@ -70,13 +72,10 @@ def _find_record(line: str) -> Record | None:
         # A hash or a rating may stand beside a puzzle, but is shorter than a grid.
         suspects = [f for f in fields if len(f) > (24 if _is_cells(f) else 64) and _resembles(f)]
     else:
-        if rounded := _ROUNDED.search(line):
-            raise LineError(
-                f"a spreadsheet has rounded a grid to the number {rounded[0]}. "
-                "Import the original with its columns as text."
-            )
         grids = [field for field in fields if len(field) == 16 and _is_cells(field)]
         suspects = [f for f in fields if _resembles(f) and (len(f) > 24 or _resembles_4x4(f))]
+    if len(grids) < 2:
+        _check_not_numbers(line, beside_grid=bool(grids))
     for field in suspects:
         if field not in grids and not re.search("[/+!]", field):
             _check_cells(field)
@@ -85,6 +84,15 @@ def _find_record(line: str) -> Record | None:
                 "Mark each blank with . or 0, leading ones too."
             )
     return _pair([_grid(field) for field in grids]) if grids else None
+
+
+def _check_not_numbers(line: str, beside_grid: bool) -> None:
+    # On a line of their own, digits in threes are rows written box by box.
+    if number := _ROUNDED.search(line) or (beside_grid and _THOUSANDS.search(line)):
+        raise LineError(
+            f"a spreadsheet has turned a grid into the number {number[0][:30]}. "
+            "Import the original with its columns as text."
+        )
 
 
 def _pair(grids: list[Grid]) -> Record:
@@ -97,20 +105,21 @@ def _pair(grids: list[Grid]) -> Record:
     return Record(clues, *others)
 
 
-def _delimited_cells(line: str) -> tuple[str, ...] | None:
+def _delimited_cells(line: str) -> tuple[str, ...]:
     """Splits a line whose delimiters stand between all its cells, where blanks may be empty."""
     for delimiter in ",;\t|":
         text = line.strip() if delimiter == "|" else line
         if delimiter == "|" and text.startswith("|") and text.endswith("|"):
             text = text[1:-1]
         cells = [cell.strip(" \t\"'[](){}") for cell in text.split(delimiter)]
+        cells = [cell.removesuffix(".0") or cell for cell in cells]  # As pandas writes digits.
         if len(cells) < 4 or sum(len(cell) > 1 for cell in cells) > 1:
             continue
         for size in 81, 16, 9, 4:  # Spreadsheets add empty columns on the right.
-            if size <= len(cells) < size + 5 and not any(cells[size:]):
+            if size <= len(cells) < size + 4 and not any(cells[size:]):
                 return tuple(cells[:size])
         return tuple(cells)
-    return None
+    return ()
 
 
 def _is_text(line: str) -> bool:

@@ -76,7 +76,9 @@ def _grids(rows: list[_NumberedRow], name: str) -> Iterator[Puzzle]:
         height = _height(block) if len(rows) >= 2 * side - 1 else len(block)
         if height < side:
             cause = f"the grid that starts here has {height} of its {side} rows"
-            raise _error(name, first, f"{cause}. Add the missing rows, or remove stray ones.")
+            raise _error(
+                name, first, f"{cause}. Add the missing rows, or remove stray and empty ones."
+            )
         yield Puzzle(first, tuple(digit for _, row in block for digit in row.digits))
         start += side
 
@@ -100,15 +102,21 @@ def _height(block: list[_NumberedRow]) -> int:
 
 
 def _drop_spacers(rows: list[_NumberedRow]) -> list[_NumberedRow]:
-    """Drops the rows of empty fields that a spreadsheet leaves between and after its grids."""
-    if not rows or not any(rows[0][1].marks):
+    """Drops the rows of empty fields that a spreadsheet leaves around its grids."""
+    if not (used := _used(rows)):
+        return rows
+    side = len(rows[used[0]][1].marks)
+    if used[-1] - used[0] + 1 == side:
+        return rows[used[0] : used[-1] + 1]
+    if used[0]:
         return rows  # A spacer above a grid looks the same as a blank first row.
-    side = len(rows[0][1].marks)
-    empty = [not any(row.marks) for _, row in rows]
-    if all(empty[side :: side + 1]):
+    if len(rows) > 2 * side and all(index % (side + 1) != side for index in used):
         rows = [row for index, row in enumerate(rows) if index % (side + 1) != side]
-    last_used = max(index for index, (_, row) in enumerate(rows) if any(row.marks))
-    return rows[: (last_used // side + 1) * side]
+    return rows[: (_used(rows)[-1] // side + 1) * side]
+
+
+def _used(rows: list[_NumberedRow]) -> list[int]:
+    return [index for index, (_, row) in enumerate(rows) if any(row.marks)]
 
 
 def _answers(grid: Puzzle, puzzle: Puzzle) -> bool:

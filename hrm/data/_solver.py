@@ -3,7 +3,7 @@
 A choice is a digit in a cell. It meets four constraints: the cell holds a digit, and its row,
 column and box hold that digit. The state has a field of bits for each constraint, one bit for each
 choice that could still meet it and a guard bit above them. One subtraction then counts in every
-field at once, which lets Python solve a hard puzzle in about a millisecond.
+field at once, which lets Python solve a hard puzzle in under a millisecond.
 """
 
 import dataclasses
@@ -14,7 +14,8 @@ from collections.abc import Iterator
 
 from hrm.data._sudoku import Grid, box_side, units
 
-MAX_GUESSES = 50_000
+# Extreme puzzles need a few thousand, but refuting a few contradictory clues can take far more.
+MAX_GUESSES = 20_000
 
 
 class TooHardError(Exception):

@@ -5,6 +5,7 @@ import re
 import unicodedata
 
 MAX_BYTES = 256 * 2**20
+MAX_LINES = 4_000_000
 MAX_LINE_LENGTH = 10_000
 
 _MARKS = {  # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
@@ -23,7 +24,11 @@ _INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060\x1a]")
 
 def read_lines(data: bytes, name: str) -> list[str]:
     """Decodes a text file, and folds such look-alikes as full-width digits into ASCII."""
-    check_size(len(data), name)
+    if len(data) > MAX_BYTES or max(data.count(b"\n"), data.count(b"\r")) > MAX_LINES:
+        raise ValueError(
+            f"{name} is over the limit of {MAX_BYTES >> 20} MiB or {MAX_LINES:,} lines. "
+            "Use a part of it."
+        )
     for starts, diagnosis in _LOOKALIKES.items():
         if data.startswith(starts):
             raise ValueError(f"{name} {diagnosis}")
@@ -38,11 +43,6 @@ def read_lines(data: bytes, name: str) -> list[str]:
                 f"{MAX_LINE_LENGTH:,}. Put each puzzle on a line of its own."
             )
     return [unicodedata.normalize("NFKC", line) for line in lines]
-
-
-def check_size(size: int, name: str) -> None:
-    if size > MAX_BYTES:
-        raise ValueError(f"{name} is over the limit of {MAX_BYTES >> 20} MiB. Use its first lines.")
 
 
 def printable(text: object) -> str:

@@ -1,5 +1,7 @@
 """The flags and the handler of `python -m hrm data`."""
 
+import sys
+
 from absl import flags
 
 from hrm.data._build import build
@@ -42,4 +44,5 @@ def run(flag_values: flags.FlagValues) -> None:
         seed=flag_values.seed,
         overwrite=flag_values.overwrite,
     )
-    print(summary)
+    encoding = sys.stdout.encoding or "utf-8"  # It may lack a letter of a file's name.
+    print(summary.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,204 @@
+"""The `data` command: its splits, its reports, and its care for what is already on disk."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from absl import flags
+
+from hrm import data
+from hrm.data import _solver, _writer, command
+from tests.hrm_tests.data_tests.samples import sudokus, text
+
+PUZZLES = sudokus(30)
+LINES = [text(clues) for clues, _ in PUZZLES]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save(name, lines):
+    Path(name).write_text("\n".join(lines))
+    return name
+
+
+def examples(folder, split):
+    dataset = data.load(folder, split)
+    batch = next(dataset.test_batches(len(dataset)))
+    return batch["inputs"], batch["labels"]
+
+
+def puzzles(folder, split):
+    return [text(grid) for grid in data.decode_sudoku(examples(folder, split)[0])]
+
+
+def contents(folder):
+    paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+
+def test_test_puzzles_stay_out_of_the_other_splits():
+    tests = [line.replace(".", "0") for line in LINES[20:]]
+    summary = data.build("out", input=save("a", LINES[:25]), test_input=save("b", tests))
+    assert "18 train, 2 valid, 10 test" in summary
+    assert "5 in the test set" in summary
+    assert puzzles("out", "test") == LINES[20:]
+    assert sorted(puzzles("out", "train") + puzzles("out", "valid")) == sorted(LINES[:20])
+    for clues, solution in data.decode_sudoku(examples("out", "train")).swapaxes(0, 1).tolist():
+        assert dict(PUZZLES)[tuple(clues)] == tuple(solution)
+
+
+def test_a_smaller_training_set_keeps_the_held_out_puzzles():
+    data.build("all", input=save("a", LINES))
+    data.build("few", input="a", count=5)
+    assert len(puzzles("few", "train")) == 5
+    assert set(puzzles("few", "train")) < set(puzzles("all", "train"))
+    assert all(puzzles("few", split) == puzzles("all", split) for split in ("valid", "test"))
+
+
+def test_unfit_puzzles_are_reported_with_their_lines():
+    wrong = f"{LINES[1]},{text(PUZZLES[2][1])}"
+    lines = [
+        "Title",
+        LINES[0],
+        "11" + "." * 79,
+        "1" + "." * 80,
+        wrong,
+        text(PUZZLES[3][1]),
+        LINES[0],
+    ]
+    summary = data.build("out", input=save("p.txt", lines))
+    faults = ["unsolvable", "ambiguous", "wrongly solved", "already solved", "repeated"]
+    expected = [[f"p.txt, line {line}", fault] for line, fault in enumerate(faults, 3)]
+    report = Path("out/left_out.txt").read_text().splitlines()
+    assert [line.split(": ")[:2] for line in report] == expected
+    assert all(line in summary for line in report[:4])
+    assert data.splits("out") == ["train"]
+    assert puzzles("out", "train") == LINES[:1]
+
+
+def test_a_file_without_a_usable_puzzle_is_an_error(monkeypatch):
+    monkeypatch.setattr(_solver, "MAX_GUESSES", 3)
+    with pytest.raises(ValueError, match=r"(?s)40 undecided.*p, line 1: undecided.*and 10 more"):
+        data.build("out", input=save("p", ["0" * 81] * 40))
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "seq_len", "vocab_size"),
+    [("sudoku4", "sudoku", 16, 6), ("sudoku9", "sudoku", 81, 11), ("maze", "maze", 900, 6)],
+)
+def test_generated_datasets_follow_their_seed(kind, task, seq_len, vocab_size):
+    for out, seed in ("a", 0), ("b", 0), ("c", 1):
+        summary = data.build(out, generate=kind, count=10, seed=seed)
+        assert "10 train, 1 valid, 1 test" in summary
+    assert contents("a") == contents("b") != contents("c")
+    found = data.load("a", "train").description
+    assert (found.task, found.seq_len, found.vocab_size) == (task, seq_len, vocab_size)
+
+
+def test_generated_puzzles_avoid_the_test_file():
+    data.build("a", generate="sudoku4", count=9)
+    data.build("b", generate="sudoku4", count=9, test_input=save("t", puzzles("a", "train")))
+    assert not set(puzzles("b", "train")) & set(puzzles("b", "test"))
+
+
+def test_stored_copies_form_groups_and_are_never_held_out_puzzles():
+    grids = [text(grid) for grid in _solver.solutions((0,) * 16)]
+    near_twins = [grid[:cell] + "." + grid[cell + 1 :] for grid in grids for cell in (0, 5)]
+    data.build("out", input=save("p", near_twins), count=20, valid_count=200, augment=9)
+    train = puzzles("out", "train")
+    assert np.load("out/train/all__group_indices.npy").tolist() == list(range(0, 201, 10))
+    assert set(train[::10]) < set(near_twins)
+    assert len(set(train)) > 150
+    assert not set(train) & {*puzzles("out", "valid"), *puzzles("out", "test")}
+    assert len(puzzles("out", "valid")) == 200
+
+
+def test_mazes_are_stored_in_eight_orientations():
+    data.build("out", generate="maze", count=1, augment=7)
+    inputs, labels = examples("out", "train")
+    first = labels[0].reshape(30, 30)
+    turns = {np.rot90(side, turn).tobytes() for side in (first, first.T) for turn in range(4)}
+    assert {label.tobytes() for label in labels} == turns
+    np.testing.assert_array_equal(inputs, np.where(labels == 5, 2, labels))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Got neither"),
+        ({"input": "p", "generate": "maze"}, "Got both"),
+        ({"generate": "sudoku"}, "sudoku4, sudoku9, maze, but got 'sudoku'"),
+        ({"generate": "maze", "count": 0}, "--count must be an integer from 1 up, but got 0"),
+        ({"generate": "maze", "seed": -1}, "--seed .* got -1"),
+        ({"generate": "maze", "augment": 8}, "at most 7"),
+        ({"generate": "maze", "test_input": "p"}, "p holds 9x9 Sudoku, but .* mazes"),
+        ({"generate": "sudoku4", "valid_count": 10**9}, "limit is 1,000,000"),
+        ({"input": "p", "augment": 10**9}, "Lower --count or --augment"),
+        ({"input": "p", "valid_count": 3}, "3 usable puzzles, too few"),
+        ({"input": "p", "test_input": "p"}, "no puzzle to use: 3 in the test set"),
+        ({"input": "p", "test_input": "p", "test_count": 1}, "Leave out --test_count=1"),
+        ({"input": "absent"}, "Cannot read absent: No such file"),
+        ({"input": "mixed"}, "mixed, line 2: this puzzle is 4x4"),
+    ],
+)
+def test_mistakes(options, message):
+    save("p", LINES[:3])
+    save("mixed", [LINES[0], "1" + "." * 15])
+    with pytest.raises(ValueError, match=message):
+        data.build("out", **options)
+    assert not Path("out").exists()
+
+
+def test_only_a_dataset_is_overwritten_and_only_on_request():
+    data.build("out", generate="sudoku4", count=10)
+    with pytest.raises(ValueError, match="Pass --overwrite"):
+        data.build("out", generate="sudoku4", count=5)
+    assert len(data.load("out", "train")) == 10
+    data.build("out", generate="sudoku4", count=5, overwrite=True)
+    assert data.splits("out") == ["train"]
+
+    save("out/train/notes.txt", ["mine"])
+    before = contents(".")
+    for out, message in [
+        ("out", "holds 'train/notes.txt'"),
+        ("out/train/notes.txt", "is a file"),
+        (".", "current folder"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            data.build(out, generate="sudoku4", count=1, overwrite=True)
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize("stage", ["writing", "renaming"])
+def test_an_interrupted_build_keeps_the_old_dataset(monkeypatch, stage):
+    data.build("out", generate="sudoku4", count=10)
+    before, rename = contents("."), Path.rename
+
+    def interrupt(path, target=None):
+        if path.name == "new":
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    victim = (_writer, "write_identifiers") if stage == "writing" else (Path, "rename")
+    monkeypatch.setattr(*victim, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        data.build("out", generate="sudoku4", count=5, overwrite=True)
+    assert contents(".") == before
+
+
+def run(*arguments):
+    values = flags.FlagValues()
+    command.define_flags(values)
+    values(["data", *arguments])
+    command.run(values)
+
+
+def test_the_command(capsys):
+    run("--generate=sudoku4", "--out=new/a\x1b", "--count=4", "--valid_count=2", "--test_count=3")
+    assert capsys.readouterr().out == "Wrote 4x4 Sudoku to new/a\\x1b: 4 train, 2 valid, 3 test.\n"
+    with pytest.raises(ValueError, match="--out=DIR"):
+        run("--generate=maze")

@@ -1,0 +1,174 @@
+"""Sudoku files in the forms that people save, and the messages for damaged ones."""
+
+import collections
+import json
+
+import pytest
+
+from hrm import data
+from hrm.data import _solver, _text
+from tests.hrm_tests.data_tests.samples import rows, sudokus, text
+
+(A, SOLVED_A), (B, SOLVED_B) = sudokus(2)
+[(SMALL, SOLVED_SMALL)] = sudokus(1, cells=16)
+GAPPED = (*A[:27], *[0] * 9, *A[36:])  # Its fourth row is blank.
+
+
+def read(*lines):
+    return data.read_sudoku("\n".join(lines).encode(), "p.txt")
+
+
+def clues(*lines):
+    return [puzzle.clues for puzzle in read(*lines)]
+
+
+PUBLIC_FILES = {  # Puzzles, and how many of them come with a solution.
+    "17-clue-3000.txt": (3000, 0),
+    "4x4.csv": (500, 500),
+    "alternating-lines.txt": (110, 110),
+    "exchange-diabolical-8000.txt": (8000, 0),
+    "exchange-mixed-1000.txt": (1000, 0),
+    "forum-hardest-375.txt": (375, 0),
+    "kaggle-5000.csv": (5000, 5000),
+    "norvig-easy50.txt": (50, 0),
+    "norvig-hardest.txt": (11, 0),
+    "norvig-mixed-5000.txt": (5000, 0),
+    "norvig-top95.txt": (95, 0),
+    "tdoku-test-puzzles.txt": (43, 18),
+}
+PUBLIC_SOLUTION_COUNTS = {  # Among the first 43 puzzles, where some have not exactly one.
+    "comma-grid-multiple-solutions.txt": {2: 1},
+    "comma-grid-unsolvable.txt": {0: 1},
+    "tdoku-test-puzzles.txt": {1: 18, 2: 15, 0: 10},
+}
+
+
+def test_public_files(shared):
+    paths = [path for path in (shared / "hrm/sudoku").iterdir() if not path.stem.isupper()]
+    assert len(paths) == 22
+    for path in paths:
+        puzzles = data.read_sudoku(path.read_bytes(), path.name)
+        solved = [puzzle for puzzle in puzzles if puzzle.solution]
+        assert (len(puzzles), len(solved)) == PUBLIC_FILES.get(path.name, (1, 0)), path
+        assert all(puzzle.solution in _solver.solutions(puzzle.clues) for puzzle in solved[:43])
+        if puzzles[0].side == 9:
+            counts = collections.Counter(len(_solver.solve(p.clues)) for p in puzzles[:43])
+            assert counts == PUBLIC_SOLUTION_COUNTS.get(path.name, {1: counts.total()}), path
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_encodings_and_line_ends(encoding, newline):
+    content = newline.join(["Mes grilles préférées", "", text(A), text(B), ""]).encode(encoding)
+    assert data.read_sudoku(content, "p") == [data.Puzzle(3, A), data.Puzzle(4, B)]
+
+
+@pytest.mark.parametrize("blank", ".0-_*?xX·")
+def test_blank_marks(blank):
+    assert clues(text(A, blank), *rows(GAPPED, blank=blank)) == [A, GAPPED]
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", " ", "|", ", ", " | ", "\u00a0"])
+def test_separators(separator):
+    assert read(f"{text(A)}{separator}{text(SOLVED_A)}") == [data.Puzzle(1, A, SOLVED_A)]
+    assert clues(*rows(A, separator), *rows(SMALL, separator)) == [A, SMALL]
+    assert clues(separator.join(text(A))) == [A]
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_empty_fields_are_blanks_and_empty_rows_may_be_spacers(separator):
+    gapped, other, spacer = rows(GAPPED, separator, ""), rows(B, separator, ""), separator * 8
+    assert clues(*gapped, *other) == [GAPPED, B]
+    assert clues(*other, spacer, *other[1:]) == [B, (0,) * 9 + B[9:]]
+    assert clues(*gapped, spacer, *other, spacer, spacer) == [GAPPED, B]
+    assert clues(f"Title{spacer}", spacer, *gapped) == [GAPPED]
+    assert clues(*[row + separator for row in gapped]) == [GAPPED]
+    assert clues(spacer, *rows(GAPPED, separator, "0"), spacer) == [GAPPED]
+
+
+FORMS = {
+    "comments": ["# 12345", "// note", f"{text(A)}  # hard", f"#{text(B)}"],
+    "count": ["1", text(A)],
+    "numbered": [f"1. {text(A)}"],
+    "hash and rating": [f"123456789012 {text(A)} 7.2"],
+    "underlined title": ["Grid 01", "=" * 81, "-" * 9, *rows(A)],
+    "column names": [",".join(f"c{n}" for n in range(9)), *rows(A, ",")],
+    "letters as names": [",".join("ABCDEFGHI"), *rows(A, ",")],
+    "drawn": data.format_grid(A).splitlines(),
+    "table": [part for row in rows(A, " | ", " ") for part in ("+---" * 9 + "+", f"| {row} |")],
+    "markdown": ["```", *rows(A), "```"],
+    "rows on one line": [" ".join(rows(A, blank="0"))],
+    "slashes": ["/".join(rows(A))],
+    "spaces as blanks": [text(A, " ")],
+    "json": json.dumps({"puzzle": text(A)}, indent=2).splitlines(),
+    "lists": ["[", *(f"  [{row}]," for row in rows(A, ", ", "0")), "]"],
+    "floats": [",".join(f"{d}.0" if d else "" for d in A[i : i + 9]) for i in range(0, 81, 9)],
+    "full width": [text(A).translate({ord(d): ord(d) + 0xFEE0 for d in "123456789"})],
+    "joined files": ["", f"\ufeff{text(A)}\x1a"],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms(form):
+    assert clues(*FORMS[form]) == [A]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["source,question,answer,rating", f"forum_1905,{text(A)},{text(SOLVED_A)},18"],
+        [f'"{text(SOLVED_A)}","{text(A)}"'],
+        [text(A), text(SOLVED_A)],
+        [*rows(A), "", "Solution:", *rows(SOLVED_A)],
+    ],
+)
+def test_given_solutions(lines):
+    assert [(puzzle.clues, puzzle.solution) for puzzle in read(*lines)] == [(A, SOLVED_A)]
+
+
+def test_an_unrelated_full_grid_is_not_taken_for_a_solution():
+    assert read(text(A), text(SOLVED_B)) == [data.Puzzle(1, A), data.Puzzle(2, SOLVED_B)]
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ([text(A), text(B)[1:]], "line 2: a grid has 80 cells"),
+        ([text(A), text(B)[:7]], "line 2: it has 7 cells"),
+        ([f"easy,{text(A)[1:]},{text(SOLVED_A)}"], "line 1: a grid has 80 cells"),
+        ([f"{text(SMALL)[1:]},{text(SOLVED_SMALL)}"], "line 1: a grid has 15 cells"),
+        (["Title", f"{text(A)[:40]}oops{text(A)[44:]}"], "line 2: cell 41 is 'o'"),
+        ([f"{text(A)[:80]}\x07"], r"line 1: cell 81 is '\\x07'"),
+        ([f"5{text(SMALL)[1:]}"], "line 1: .* 4x4 grid, but one is 5"),
+        ([f"{text(A)} {text(B)}"], "line 1: it has 2 grids"),
+        (["4.30021E+77,8.64371E+80"], "line 1: a spreadsheet .* as text"),
+        ([f'"{int(text(SOLVED_B)):,}",{text(SOLVED_A)}'], "line 1: a spreadsheet"),
+        (["", *rows(A)[:8]], "line 2: .* 8 of its 9 rows"),
+        ([*rows(A)[:8], "", *rows(B)], "line 1: .* 8 of its 9 rows"),
+        ([*rows(A)[:3], "12.4", *rows(A)[4:]], "line 4: it has 4 cells, but line 1"),
+        ([*rows(A, ",")[:8], "1,2,3,NaN,5,6,7,8,9"], "line 9: cell 4 is 'NaN'"),
+        ([*rows(A, ",", "")[:8], "10,,,,5,6,7,8,9"], "line 9: cell 1 is '10'"),
+        (["1,1,,,,,,"], "line 1: it has 8 cells"),
+        (["1" * 10_001], "line 1: it has 10,001 characters"),
+    ],
+)
+def test_damage_is_named_with_its_line(lines, message):
+    with pytest.raises(ValueError, match=f"^p.txt, {message}"):
+        read(*lines)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "holds no Sudoku"),
+        (b"puzzle,solution\n", "holds no Sudoku"),
+        (b"PK\x03\x04", "Save it as CSV"),
+        (b"\x1f\x8b\x08", "compressed"),
+        (b"<!DOCTYPE html>", "web page"),
+        (b"\x93NUMPY\x01\x00", "not a text file"),
+        pytest.param(b"\n" * (_text.MAX_LINES + 1), "over the limit", id="long"),
+    ],
+)
+def test_other_files_are_refused(content, message):
+    with pytest.raises(ValueError, match=rf"^a\\x1bb .*{message}"):
+        data.read_sudoku(content, "a\x1bb")
