@@ -185,7 +185,9 @@ class MemoryTierManager:
             bytes_to_sram=nbytes["dram_to_sram"],
             bytes_to_dram=nbytes["sram_to_dram"],
             dram_bytes=nbytes["alloc_dram"],
-            peak_sram_bytes=max((e.nbytes for e in self.events if e.kind == "alloc_sram"), default=0),
+            peak_sram_bytes=max(
+                (e.nbytes for e in self.events if e.kind == "alloc_sram"), default=0
+            ),
         )
 
     def _place(

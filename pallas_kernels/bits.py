@@ -44,7 +44,7 @@ def to_nearest(bits: jax.Array, cut_bits: int) -> jax.Array:
 
 
 def keep_nan(bits: jax.Array, rounded: jax.Array) -> jax.Array:
-    """Makes a NaN the quiet one. Cutting its payload, or carrying out of it, would leave a number."""
+    """Makes a NaN the quiet one. Cutting its payload, or a carry out of it, leaves a number."""
     infinity, quiet_nan = np.array([np.inf, np.nan], f"f{bits.dtype.itemsize}").view(bits.dtype)
     return jnp.where((bits << 1) > (infinity << 1), quiet_nan, rounded)
 

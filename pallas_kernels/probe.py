@@ -120,7 +120,8 @@ def _kernel(
         return plgpu.kernel(
             body,
             out_type=jax.ShapeDtypeStruct((programs,), jnp.int32),
-            scratch_types=[plgpu.SMEM(args[0].shape, jnp.int32), plgpu.Barrier()] * (tier is Tier.L),
+            scratch_types=[plgpu.SMEM(args[0].shape, jnp.int32), plgpu.Barrier()]
+            * (tier is Tier.L),
             grid=(programs,),
             grid_names=("program",),
             kernel_name=f"flyte_{name}_probe_{tier.name.lower()}",
@@ -137,10 +138,10 @@ def _check(table: jax.Array, tier: Tier, implementation: Implementation | None) 
     is_power_of_two = table.size >= _STRIP and table.size.bit_count() == 1
     if table.dtype != jnp.int32 or table.ndim != 1 or not is_power_of_two:
         raise ValueError(
-            f"The table is {table.dtype}{list(table.shape)}. Pass an int32 vector whose length is a "
-            f"power of two, and at least {_STRIP}."
+            f"The table is {table.dtype}{list(table.shape)}. Pass an int32 vector whose length is "
+            f"a power of two, and at least {_STRIP}."
         )
     if tier is Tier.L and 4 * table.size > tiers.SMEM_BYTES:
         raise ValueError(
-            f"The table has {4 * table.size:,} bytes, and SMEM has {tiers.SMEM_BYTES:,}. Use Tier.H."
+            f"The table has {4 * table.size:,} bytes, and SMEM {tiers.SMEM_BYTES:,}. Use Tier.H."
         )

@@ -1,18 +1,28 @@
-"""Runs Mosaic GPU kernels on the CPU, and fails on a data race."""
+"""Runs kernels on the CPU. A GPU kernel with a data race fails."""
 
 import contextlib
 from unittest import mock
 
 import jax
 import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.experimental.pallas.tpu as pltpu
 import numpy as np
 
 
 @contextlib.contextmanager
-def interpreting():
+def as_tpu():
+    params = pltpu.InterpretParams(uninitialized_memory="nan")
+    with jax.default_device(jax.devices("cpu")[0]), pltpu.force_tpu_interpret_mode(params):
+        yield
+
+
+@contextlib.contextmanager
+def as_gpu():
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     with contextlib.ExitStack() as stack:
+        copy_out = _with_predicate(gpu_callbacks.copy_smem_to_gmem)
+        stack.enter_context(mock.patch.object(gpu_callbacks, "copy_smem_to_gmem", copy_out))
         if jax.__version_info__[:2] == (0, 11):
             wgmma = gpu_callbacks.fail_on_exception(_with_registers(gpu_callbacks))
             stack.enter_context(mock.patch.object(gpu_callbacks, "wgmma", wgmma))
@@ -23,6 +33,16 @@ def interpreting():
         yield
         jax.effects_barrier()
     assert not gpu_callbacks.get_races().races_found  # jax 0.11 only prints them.
+
+
+def _with_predicate(copy_out):
+    """A pipeline with outputs passes a predicate, which the interpreter does not take."""
+
+    def copy(*, predicate, **call):
+        wanted = predicate is None or bool(predicate)
+        return copy_out(predicate=None, **call) if wanted else call["token"]
+
+    return copy
 
 
 def _with_registers(callbacks):

@@ -46,6 +46,13 @@ def kernels(function, *args):
     return re.findall(r"@mosaic_gpu_v2.*?(flyte_\w+?)_mosaic_gpu", text)
 
 
+def tpu_kernels(function, *args):
+    """Returns the names of the kernels in a function that is lowered for a TPU."""
+    with as_if_on("TPU v5p"):
+        text = jax.jit(function).trace(*args).lower(lowering_platforms=("tpu",)).as_text()
+    return re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)"', text)
+
+
 def compilers_smem(function, *args):
     """Returns the SMEM bytes with which each kernel in a function is launched."""
     from jax.experimental.mosaic.gpu import core
@@ -56,9 +63,12 @@ def compilers_smem(function, *args):
 
 
 def as_if_on(name=hardware.H100.name, **axes):
-    """A context in which products are chosen for a GPU that need not be there."""
+    """A context in which products are chosen for a device that need not be there."""
+    is_tpu = name.startswith("TPU")
     types = (jax.sharding.AxisType.Explicit,) * len(axes)
-    device = AbstractDevice(device_kind=name, num_cores=132, platform="cuda")
+    device = AbstractDevice(
+        device_kind=name, num_cores=1 if is_tpu else 132, platform="tpu" if is_tpu else "cuda"
+    )
     mesh = AbstractMesh(tuple(axes.values()), tuple(axes), types, abstract_device=device)
     return jax.sharding.use_abstract_mesh(mesh)
 
@@ -73,27 +83,42 @@ def tensor_core_passes_on_cpu():
     jax.clear_caches()
 
 
+def implementation_of(backend):
+    names = {"gpu": "mosaic_gpu", "interpreter": "mosaic_gpu", "tpu_interpreter": "mosaic_tpu"}
+    return names.get(backend, "xla")
+
+
+def context_of(backend):
+    if backend.endswith("interpreter"):
+        from tests import interpreter
+
+        return interpreter.as_gpu() if backend == "interpreter" else interpreter.as_tpu()
+    return tensor_core_passes_on_cpu() if backend == "xla_passes" else contextlib.nullcontext()
+
+
+def checked(function, backend, kernel):
+    """Returns `function` on a backend. It checks that the implementation is the one meant."""
+    implementation = implementation_of(backend)
+
+    def call(*args, **options):
+        named = functools.partial(function, implementation=implementation, **options)
+        is_empty = any(0 in np.shape(leaf) for leaf in jax.tree.leaves(args))
+        text = str(jax.make_jaxpr(named)(*args))
+        assert (kernel in text) == (implementation != "xla" and not is_empty)
+        assert ("vmem" in text) == (implementation == "mosaic_tpu" and not is_empty)
+        return named(*args)
+
+    return call
+
+
 @contextlib.contextmanager
 def running(backend):
-    """Yields `matmul` on a backend. It checks that the implementation is the one meant."""
-    implementation = "xla" if backend.startswith("xla") else "mosaic_gpu"
-
-    def matmul(a, b, **options):
-        product = functools.partial(fj.matmul, implementation=implementation, **options)
-        text = str(jax.make_jaxpr(product)(a, b))
-        is_empty = 0 in np.shape(a) + np.shape(b)
-        assert ("flyte_gemm" in text) == (implementation == "mosaic_gpu" and not is_empty)
-        return product(a, b)
-
-    if backend == "interpreter":
-        from tests.interpreter import interpreting as context
-    else:
-        context = tensor_core_passes_on_cpu if backend == "xla_passes" else contextlib.nullcontext
-    with context():
-        yield matmul
+    with context_of(backend):
+        yield checked(fj.matmul, backend, "flyte_gemm")
 
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 INTERPRETER = pytest.param("interpreter", marks=pytest.mark.interpreter)
+TPU_INTERPRETER = pytest.param("tpu_interpreter", marks=pytest.mark.interpreter)
 FAST_BACKENDS = ["xla", "xla_passes", GPU]
-BACKENDS = [*FAST_BACKENDS, INTERPRETER]
+BACKENDS = [*FAST_BACKENDS, INTERPRETER, TPU_INTERPRETER]

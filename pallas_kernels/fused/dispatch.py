@@ -49,13 +49,24 @@ def route(
 def apply(op: RowOp, route: Route, *arrays: jax.Array) -> list[jax.Array]:
     """Returns the outputs of `op`. The arrays have the same leading shape, which may be any."""
     if arrays[0].size == 0:
-        empty = [jnp.zeros_like(arrays[0], s.dtype, (*arrays[0].shape[:-1], s.parts * op.width)) for s in op.outputs]
+        empty = [
+            jnp.zeros_like(arrays[0], s.dtype, (*arrays[0].shape[:-1], s.parts * op.width))
+            for s in op.outputs
+        ]
         return launch.vary_alike(empty, like=arrays)
     if route.implementation == "xla":
         return op.on_whole_rows(arrays)
-    kernel = functools.partial(_on_kernel, op, route)
+
+    kernel = jax.custom_batching.custom_vmap(lambda arrays: _on_kernel(op, route, arrays))
+
+    @kernel.def_vmap
+    def _more_rows(size: int, batched: Any, arrays: Sequence[jax.Array]) -> tuple[Any, list[bool]]:
+        pairs = zip(arrays, batched[0], strict=True)
+        rows = [x if has_axis else lax.broadcast(x, (size,)) for x, has_axis in pairs]
+        return kernel(rows), [True] * len(op.outputs)
+
     if route.implementation:
-        return launch.insist(route.implementation, kernel, arrays)
+        return launch.insist(route.implementation, lambda arrays: kernel(arrays), arrays)
     return lax.platform_dependent(arrays, cuda=kernel, default=op.on_whole_rows)
 
 
@@ -81,7 +92,9 @@ def _on_kernel(op: RowOp, route: Route, arrays: Sequence[jax.Array]) -> list[jax
 
     def pad(x: jax.Array) -> jax.Array:
         padding = (0, 0), (0, 0), (0, width - op.width)
-        parts = jnp.pad(x.reshape(rows, -1, op.width), padding, constant_values=np.array(op.padding, x.dtype))
+        parts = jnp.pad(
+            x.reshape(rows, -1, op.width), padding, constant_values=np.array(op.padding, x.dtype)
+        )
         return parts.reshape(rows, -1)
 
     outputs = run(op, route.tiling, list(map(pad, arrays)))

@@ -25,7 +25,7 @@ from pallas_kernels.fused.tiling import (
     shares_rows,
 )
 from pallas_kernels.ring import Index, Ref, store_anyhow
-from pallas_kernels.tiers import Tier, cdiv, round_up
+from pallas_kernels.tiers import Tier, cdiv
 
 _LONGEST_PIECE = 4096  # Columns that the H tier loads at once.
 
@@ -36,16 +36,12 @@ def run(op: RowOp, tiling: Tiling, arrays: Sequence[jax.Array]) -> list[jax.Arra
     group = 1 if shares_rows(op, tiling) else 4
     if tiling.tier is Tier.L:
         body, programs = _l_tier, cdiv(rows, tiling.rows * tiling.stages)
-        # TMA spans at most 256 elements of an axis, so it sees each row folded.
-        shape: tuple[int, ...] = rows, -1, WARPGROUP
     else:
         body, programs = _h_tier, cdiv(rows, group)
-        arrays = [jnp.pad(x, ((0, round_up(rows, group) - rows), (0, 0))) for x in arrays]
-        shape = len(arrays[0]), -1
+        arrays = [jnp.pad(x, ((0, -rows % group), (0, 0))) for x in arrays]  # TMA would clip.
 
     def out_type(stream: Stream) -> jax.ShapeDtypeStruct:
-        folded = stream.parts * width // math.prod(shape[2:])
-        return jax.ShapeDtypeStruct((shape[0], folded, *shape[2:]), stream.dtype)
+        return jax.ShapeDtypeStruct((len(arrays[0]), stream.parts * width), stream.dtype)
 
     with jax.enable_x64(False):
         outputs = plgpu.kernel(
@@ -59,24 +55,25 @@ def run(op: RowOp, tiling: Tiling, arrays: Sequence[jax.Array]) -> list[jax.Arra
                 unsafe_no_auto_barriers=True,  # No thread reads what another stores.
                 reduction_scratch_bytes=REDUCTION_SCRATCH.nbytes,
             ),
-        )(*(x.reshape(shape) for x in arrays))
-    return [y.reshape(shape[0], -1)[:rows] for y in outputs]
+        )(*arrays)
+    return [y[:rows] for y in outputs]
 
 
 def _l_tier(op: RowOp, tiling: Tiling, group: int, *refs: Ref) -> None:
     first = lax.axis_index("program") * tiling.stages
 
     def spec(stream: Stream) -> plgpu.BlockSpec:
-        rows, columns = block(op, stream, tiling).shape
-        shape = rows, columns // WARPGROUP, WARPGROUP
-        return plgpu.BlockSpec(shape, lambda i: (first + i, 0, 0), memory_space=plgpu.SMEM)
+        return plgpu.BlockSpec(
+            block(op, stream, tiling).shape,
+            lambda i: (first + i, 0),
+            memory_space=plgpu.SMEM,
+            oob_fill_mode=plgpu.OOBFillMode.UNDEFINED,  # Allows a bulk copy, of any width.
+        )
 
     def step(_: Any, *blocks: Ref) -> None:
-        unfolded = [ref.reshape((tiling.rows, math.prod(ref.shape[1:]))) for ref in blocks]
-
         @pl.loop(0, tiling.rows, step=group)
-        def _(row: jax.Array) -> None:
-            _Rows(op, unfolded, row, (group, padded_width(op.width))).apply()
+        def each_group(row: jax.Array) -> None:
+            _Rows(op, blocks, row, (group, padded_width(op.width))).apply()
 
     plgpu.emit_pipeline(
         step,
@@ -87,7 +84,7 @@ def _l_tier(op: RowOp, tiling: Tiling, group: int, *refs: Ref) -> None:
     )(*refs)
 
 
-def _h_tier(op: RowOp, _: Tiling, group: int, *refs: Ref) -> None:
+def _h_tier(op: RowOp, tiling: Tiling, group: int, *refs: Ref) -> None:
     width = padded_width(op.width)
     piece = max(n for n in range(WARPGROUP, _LONGEST_PIECE + 1, WARPGROUP) if width % n == 0)
     _Rows(op, refs, lax.axis_index("program") * group, (group, piece)).apply()
@@ -101,7 +98,9 @@ class _Rows:
         self._pieces = padded_width(op.width) // shape[1]
         self._layout = _layout(shape, max(ref.dtype.itemsize for ref in refs))
         streams = zip(refs, op.inputs + op.outputs, strict=True)
-        parts = [_Part(ref, i * padded_width(op.width)) for ref, s in streams for i in range(s.parts)]
+        parts = [
+            _Part(ref, i * padded_width(op.width)) for ref, s in streams for i in range(s.parts)
+        ]
         count = sum(stream.parts for stream in op.inputs)
         self._inputs, self._outputs = parts[:count], parts[count:]
         self._held = self._load(0) if self._pieces == 1 else None

@@ -35,8 +35,8 @@ def residual_rms_norm(
     x, residual = launch.vary_alike([as_rows(x, "x"), as_rows(residual, "residual")])
     if (x.shape, x.dtype) != (residual.shape, residual.dtype):
         raise ValueError(
-            f"x is {x.dtype}{list(x.shape)} and residual is {residual.dtype}{list(residual.shape)}. "
-            "Broadcast or convert one to match the other."
+            f"x is {x.dtype}{list(x.shape)} and residual is {residual.dtype}{list(residual.shape)}."
+            " Broadcast or convert one to match the other."
         )
     ops = operations(x.shape[-1], x.dtype, float(eps))
     return _normalise(ops, route(ops, tier, implementation, x), x, residual)

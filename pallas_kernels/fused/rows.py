@@ -69,7 +69,9 @@ class RowOp:
     def on_whole_rows(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         """The XLA twin, which is also the body of a kernel that holds its rows as arrays."""
         streams = zip(arrays, self.inputs, strict=True)
-        parts = self.read([part for x, stream in streams for part in jnp.split(x, stream.parts, -1)])
+        parts = self.read(
+            [part for x, stream in streams for part in jnp.split(x, stream.parts, -1)]
+        )
         made = iter(self.solve(_WholeRow(parts))(parts))
         return [jnp.concatenate([next(made) for _ in range(s.parts)], -1) for s in self.outputs]
 

@@ -1,4 +1,4 @@
-"""The two TPU kernels of an operation on rows. They have been interpreted and lowered, not timed."""
+"""The two TPU kernels of an operation on rows. They are interpreted and lowered, not timed."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -39,7 +39,12 @@ def run(op: RowOp, tiling: Tiling, arrays: Sequence[jax.Array]) -> list[jax.Arra
         outputs = pl.pallas_call(
             functools.partial(_l_tier if tiling.tier is Tier.L else _h_tier, op),
             out_shape=[
-                jax.ShapeDtypeStruct((len(arrays[0]), s.parts * width), s.dtype, manual_axis_type=jax.typeof(arrays[0]).manual_axis_type) for s in op.outputs
+                jax.ShapeDtypeStruct(
+                    (len(arrays[0]), s.parts * width),
+                    s.dtype,
+                    manual_axis_type=jax.typeof(arrays[0]).manual_axis_type,
+                )
+                for s in op.outputs
             ],
             grid=(len(arrays[0]) // height,),
             in_specs=list(map(spec, op.inputs)),

@@ -79,7 +79,13 @@ def _convert(_: Row, source: Dtypes, target: Dtypes) -> Elementwise:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _move(op: RowOp, route: Route, *planes: jax.Array) -> tuple[jax.Array, ...]:
     shape, size = planes[0].shape, planes[0].size
-    rows = (jnp.pad(plane.ravel(), (0, -size % op.width)).reshape(-1, op.width) for plane in planes)
+
+    def as_whole_rows(plane: jax.Array) -> jax.Array:
+        # Not `jnp.pad`: on a CPU, jax 0.11 flushes bfloat16 subnormals in it.
+        filler = jnp.zeros_like(plane, shape=(-size % op.width,))
+        return jnp.concatenate([plane.ravel(), filler]).reshape(-1, op.width)
+
+    rows = map(as_whole_rows, planes)
     return tuple(plane.ravel()[:size].reshape(shape) for plane in apply(op, route, *rows))
 
 

@@ -74,7 +74,9 @@ def choose(problem: Problem, request: Request, gpu: Gpu | None) -> Explanation:
     if request.implementation == "xla":
         return Explanation("xla", "The caller named XLA.")
     on_tpu = request.kernel == "mosaic_tpu"
-    if obstacle := _obstacle(problem, request) or (not on_tpu and hardware.mosaic_gpu_obstacle(gpu)):
+    if obstacle := _obstacle(problem, request) or (
+        not on_tpu and hardware.mosaic_gpu_obstacle(gpu)
+    ):
         return refer_to_xla(request, obstacle)
     if problem.is_empty:
         return Explanation("xla", "There is nothing to multiply.")

@@ -1,0 +1,184 @@
+"""Redraws every figure of the docs from the stored results.
+
+python -m benchmarks.plots
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from absl import app, flags
+from matplotlib.figure import Figure
+
+from benchmarks import report
+from benchmarks.cases import Case
+from pallas_kernels.tiers import L2_BYTES, SMEM_BYTES
+
+Results = Mapping[str, Any]
+
+_NAMES = {
+    "pack_a_pack_b": "Pack A, Pack B",
+    "pack_a_kern_b": "Pack A, Kern B",
+    "kern_a_pack_b": "Kern A, Pack B",
+    "kern_a_kern_b": "Kern A, Kern B",
+}
+
+
+def sizes(results: Results) -> Figure:
+    figure = _figure(results, "flyte24 @ flyte24, packing included", (8, 4.6))
+    axes = figure.subplots()
+    greys = iter([":", "-.", "--", (0, (6, 3))])
+    for name in dict.fromkeys(row["contender"] for row in results["rows"]):
+        rows = [(Case.parse(r["case"]), r) for r in results["rows"] if r["contender"] == name]
+        points = [(case.m, case.flops / row["microseconds"] / 1e6) for case, row in rows]
+        style: Any = {"marker": "o"} if name in _NAMES else {"color": "0.4", "ls": next(greys)}
+        axes.plot(*zip(*points, strict=True), label=_NAMES.get(name, name), markersize=4, **style)
+    axes.set(xscale="log", yscale="log", xlabel="M = K = N", ylabel="TFLOP/s, counting 2 M K N")
+    _plain_ticks(axes.xaxis, [size for size, _ in points])
+    _plain_ticks(axes.yaxis, [25, 50, 100, 200, 400, 800])
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center", frameon=False)
+    return figure
+
+
+def blocks(results: Results) -> Figure:
+    figure = _figure(results, "Throughput at 4096³, as % of the best of all", (13, 6.4))
+    rows = [row for row in results["rows"] if "microseconds" in row]
+    best = min(row["microseconds"] for row in rows)
+    programs = sorted(
+        {(row["strategy"], row["swap"]) for row in rows},
+        key=lambda p: (list(_NAMES).index(p[0]), not p[1]),
+    )
+
+    def cell(row: report.Row) -> tuple[int, int]:
+        if row["varies"] == "cache":
+            return row["stages"], row["block_k"]
+        return (row["block_n"], row["block_m"]) if row["swap"] else (row["block_m"], row["block_n"])
+
+    labels = {
+        "registers": ("tile rows (left operand)", "tile columns (right operand)"),
+        "cache": ("stages", "K block"),
+    }
+    for varies, line in zip(
+        labels, figure.subplots(2, len(programs), height_ratios=(2, 3)), strict=True
+    ):
+        family = [row for row in rows if row["varies"] == varies]
+        ys, xs = (sorted(set(values)) for values in zip(*map(cell, family), strict=True))
+        for (strategy, swap), axes in zip(programs, line, strict=True):
+            own = [row for row in family if (row["strategy"], row["swap"]) == (strategy, swap)]
+            _heat_map(axes, {cell(row): 100 * best / row["microseconds"] for row in own}, ys, xs)
+            axes.set_xlabel(labels[varies][1])
+            if varies == "registers":
+                way = (" in registers" if swap else " via SMEM") * (strategy == "pack_a_kern_b")
+                axes.set_title(_NAMES[strategy] + way, fontsize=10)
+        line[0].set_ylabel(labels[varies][0])
+    return figure
+
+
+def formats(results: Results) -> Figure:
+    figure = _figure(results, "4096³, against the exact product of float32 values", (7, 4.2))
+    axes = figure.subplots()
+    for row in results["rows"]:
+        point, is_ours = (row["microseconds"], row["error"]), row["contender"].startswith("flyte")
+        axes.plot(
+            *point,
+            "o" if is_ours else "s",
+            color="C0" if is_ours else "0.6",
+            markersize=6 if is_ours else 9,
+        )
+        offset = (8, -12) if is_ours else (8, 4)
+        axes.annotate(
+            row["contender"],
+            point,
+            offset,
+            textcoords="offset points",
+            color="C0" if is_ours else "0.3",
+        )
+    axes.set(xscale="log", yscale="log", xlabel="µs", ylabel="relative error")
+    axes.set(xlim=(140, 5200), ylim=(5e-7, 6e-3))
+    _plain_ticks(axes.xaxis, [200, 400, 800, 1600, 3200])
+    axes.grid(alpha=0.3)
+    return figure
+
+
+def tiers(results: Results) -> Figure:
+    figure = _figure(results, "The tiers", (10, 4))
+    largest = 1.5 * max(row["bytes"] for row in results["rows"])
+    zones = ("SMEM", 2e4, SMEM_BYTES), ("L2", SMEM_BYTES, L2_BYTES), ("HBM", L2_BYTES, largest)
+    measures = {"latency_ns": "ns for a dependent load", "gb_per_s": "GB/s read by all cores"}
+    for axes, (key, label) in zip(figure.subplots(1, 2), measures.items(), strict=True):
+        for memory, tier in ("SMEM", "L tier: SMEM"), ("global", "H tier: global memory"):
+            points = [(r["bytes"], r[key]) for r in results["rows"] if r["memory"] == memory]
+            axes.plot(*zip(*points, strict=True), "o-", label=tier, markersize=4)
+        for shade, (name, start, stop) in zip(("0.97", "0.92", "0.86"), zones, strict=True):
+            axes.axvspan(start, stop, color=shade, zorder=0)
+            axes.text(
+                np.sqrt(start * stop), 0.94, name, ha="center", transform=axes.get_xaxis_transform()
+            )
+        axes.set(xscale="log", xlim=(2e4, largest), xlabel="working set", ylabel=label)
+        axes.set_ylim(0, 1.15 * max(row[key] for row in results["rows"]))
+        _plain_ticks(
+            axes.xaxis, [2**16, 2**20, 2**24, 2**28], ["64 KiB", "1 MiB", "16 MiB", "256 MiB"]
+        )
+    axes.legend(loc="center right", frameon=False)
+    return figure
+
+
+def save(figure: Figure, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with mpl.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):  # Same results, same bytes.
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _figure(results: Results, title: str, size: tuple[float, float]) -> Figure:
+    figure = Figure(size, layout="constrained")
+    figure.suptitle(f"{title} ({results['device']})", fontsize=11, parse_math=False)
+    return figure
+
+
+def _heat_map(
+    axes: Any, cells: Mapping[tuple[int, int], float], ys: Sequence[int], xs: Sequence[int]
+) -> None:
+    """A blank cell does not fit on the chip."""
+    grid = [[cells.get((y, x), np.nan) for x in xs] for y in ys]
+    axes.pcolormesh(np.array(grid), vmin=20, vmax=100, cmap="viridis")
+    for (y, x), value in cells.items():
+        colour = "black" if value > 70 else "white"
+        axes.text(
+            xs.index(x) + 0.5,
+            ys.index(y) + 0.5,
+            f"{value:.0f}",
+            ha="center",
+            va="center",
+            color=colour,
+        )
+    axes.set_xticks(np.arange(len(xs)) + 0.5, xs)
+    axes.set_yticks(np.arange(len(ys)) + 0.5, ys)
+
+
+def _plain_ticks(axis: Any, ticks: Sequence[int], labels: Sequence[str] | None = None) -> None:
+    axis.set_ticks(ticks, labels or list(map(str, ticks)))
+    axis.set_ticks([], minor=True)
+
+
+FIGURES = {"study_sizes": sizes, "study_blocks": blocks, "study_formats": formats, "tiers": tiers}
+
+
+def main(argv: Sequence[str]) -> None:
+    with report.one_line_errors(argv):
+        for name, draw in FIGURES.items():
+            results = json.loads((Path(flags.FLAGS.results) / f"{name}.json").read_bytes())
+            save(draw(results), path := Path(flags.FLAGS.figures) / f"{name}.{flags.FLAGS.format}")
+            print(path)
+
+
+if __name__ == "__main__":
+    flags.DEFINE_string("results", str(report.RESULTS), "The folder of results.")
+    flags.DEFINE_string(
+        "figures", str(report.RESULTS.parents[1] / "docs/figures"), "Where to draw."
+    )
+    flags.DEFINE_enum("format", "svg", ["svg", "png"], "The type of the pictures.")
+    app.run(main)
