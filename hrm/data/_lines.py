@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import reprlib
 
 from hrm.data._sudoku import Grid, box_side
 
@@ -90,7 +91,7 @@ def _check_not_numbers(line: str, beside_grid: bool) -> None:
     # On a line of their own, digits in threes are rows written box by box.
     if number := _ROUNDED.search(line) or (beside_grid and _THOUSANDS.search(line)):
         raise LineError(
-            f"a spreadsheet has turned a grid into the number {number[0][:30]}. "
+            f"a spreadsheet has turned a grid into the number {reprlib.repr(number[0])}. "
             "Import the original with its columns as text."
         )
 
