@@ -10,9 +10,9 @@ import itertools
 import json
 import multiprocessing
 import os
+import signal
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,8 +30,6 @@ Key = tuple[str, str]
 _PATIENCE_SECONDS = 30  # For one turn on the GPU.
 _TRIALS_PER_TASK = 6  # Of one case, so that they share its operands.
 
-_turn: Any = None  # In a worker, the lock on the GPU.
-
 
 class Trial(NamedTuple):
     case: Case
@@ -40,6 +38,14 @@ class Trial(NamedTuple):
     @property
     def key(self) -> Key:
         return str(self.case), self.config.to_json()
+
+
+class _Job(NamedTuple):
+    tasks: list[list[Trial]]
+    build: Callable[[Trial], Callable[[], Result]]
+    log: Path
+    machine: report.Row
+    deadline: float
 
 
 def build(trial: Trial) -> Callable[[], Result]:
@@ -75,24 +81,37 @@ def sweep(
         return {trial: logged[key] for trial, key in keys.items() if key in logged}
 
     keys = {trial: trial.key for trial in trials}
-    context = multiprocessing.get_context("spawn")
     with tqdm.tqdm(total=len(keys), initial=len(done := results()), unit="config") as progress:
         while len(done) < len(keys) and time.time() < deadline:
-            before = len(done)
-            with ProcessPoolExecutor(workers, context, _start_worker, (context.Lock(),)) as pool:
-                futures = [
-                    pool.submit(_work, build, task, log, machine, deadline)
-                    for task in _tasks(trial for trial in keys if trial not in done)
-                ]
-                try:
-                    while wait(futures, timeout=2).not_done:
-                        progress.update(len(results()) - progress.n)
-                finally:
-                    pool.shutdown(cancel_futures=True)
-            progress.update(len(done := results()) - progress.n)
-            if len(done) == before and (error := futures[0].exception()):
-                raise RuntimeError("The workers fail before they can try a config.") from error
+            job = _Job(
+                list(_tasks(t for t in keys if t not in done)), build, log, machine, deadline
+            )
+            for _ in _supervise(job, workers):
+                progress.update(len(results()) - progress.n)
+            if len(results()) == len(done) and time.time() < deadline:
+                raise RuntimeError("The workers died before they could record anything.")
+            done = results()
     return done
+
+
+def _supervise(job: _Job, workers: int) -> Iterator[None]:
+    """Runs the workers until they finish, one dies or they overstay, and yields meanwhile."""
+    context = multiprocessing.get_context("spawn")
+    shared = context.Lock(), context.Value("i", 0)
+    processes = [context.Process(target=_work, args=(job, *shared)) for _ in range(workers)]
+    try:
+        for process in processes:
+            process.start()
+        while time.time() < job.deadline + _PATIENCE_SECONDS:
+            time.sleep(0.5)
+            codes = [process.exitcode for process in processes]
+            yield
+            if any(codes) or None not in codes:
+                break
+    finally:
+        for process in filter(lambda process: process.is_alive(), processes):
+            process.kill()  # A dead worker may have left the others waiting for its turn to end.
+            process.join()
 
 
 def read_log(log: Path, machine: report.Row) -> dict[Key, Result]:
@@ -114,31 +133,28 @@ def _tasks(trials: Iterable[Trial]) -> Iterable[list[Trial]]:
             yield task
 
 
-def _start_worker(turn: Any) -> None:
-    global _turn
-    _turn = turn
+def _work(job: _Job, turn: Any, next_task: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor takes it, and ends us.
 
+    def take() -> list[Trial]:
+        with next_task.get_lock():
+            next_task.value += 1
+            return job.tasks[next_task.value - 1] if next_task.value <= len(job.tasks) else []
 
-def _work(
-    build: Callable[[Trial], Callable[[], Result]],
-    trials: Sequence[Trial],
-    log: Path,
-    machine: report.Row,
-    deadline: float,
-) -> None:
     def record(trial: Trial, result: Result) -> None:
         case, config = trial.key
-        with log.open("a", encoding="utf-8") as file:
-            entry = {"machine": machine, "case": case, "config": config, "result": result}
+        with job.log.open("a", encoding="utf-8") as file:
+            entry = {"machine": job.machine, "case": case, "config": config, "result": result}
             file.write("\n" + json.dumps(entry))
 
-    for trial in itertools.takewhile(lambda _: time.time() < deadline, trials):
+    trials = itertools.chain.from_iterable(iter(take, []))
+    for trial in itertools.takewhile(lambda _: time.time() < job.deadline, trials):
         try:
-            run = build(trial)
+            run = job.build(trial)
         except Exception as error:
             record(trial, {"failure": f"{error!r:.300}"})
             continue
-        with _turn:
+        with turn:
             record(trial, {"failure": "It crashed or hung."})  # Unless a later line says otherwise.
             faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True)
             try:

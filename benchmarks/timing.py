@@ -59,6 +59,8 @@ def _warm_host_times(call: Callable[[], Any]) -> list[float]:
 
 def _kernel_times(call: Call) -> list[float]:
     _, milliseconds = _cupti().measure(call.function, iterations=3)(*call.args)
+    if milliseconds is None:
+        raise ValueError("The call launched no kernel, so there is nothing to time.")
     return [1e3 * duration for duration in milliseconds]
 
 

@@ -22,7 +22,7 @@ def test_a_sweep_records_failures_goes_on_and_resumes(tmp_path):
     log = tmp_path / "log.jsonl"
     assert sweep(TRIALS, log, seconds=0, workers=1, build=fake_gpu.must_not_run) == {}
     log.write_text('{"machine": {"dev')  # As a kill leaves it.
-    results = sweep(TRIALS, log, seconds=120, workers=1, build=fake_gpu.build)
+    results = sweep(TRIALS, log, seconds=120, workers=2, build=fake_gpu.build)
     assert [results[trial].get("failure") for trial in TRIALS] == [
         None,
         "ValueError('does not compile')",
