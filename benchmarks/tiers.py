@@ -22,7 +22,7 @@ _PLOT = flags.DEFINE_string("plot", "build/tiers.svg", "Where to draw them.")
 # Global sets start above the L1 cache, and are longer than the longest chain, which never repeats.
 _WORKING_SETS = [(Tier.L, 1 << n) for n in (15, 16, 17)] + [(Tier.H, 1 << n) for n in range(20, 30)]
 _CHAIN_STEPS = 2048, 6144
-_STREAM_STEPS = 64, 192
+_STREAM_STEPS = 128, 384
 
 
 def latency(table: np.ndarray, tier: Tier) -> float:
@@ -41,17 +41,19 @@ def latency(table: np.ndarray, tier: Tier) -> float:
 
 def bandwidth(table: np.ndarray, tier: Tier, cores: int) -> float:
     """Returns the gigabytes that all the cores together read in a second."""
-    # In SMEM, each program has its own copy of the table. An odd count meets every chunk in turn.
-    programs = cores - 1 if tier is Tier.L else 8 * cores - 1
+    # An odd count meets every chunk in turn, and one to a core finds nothing of another's in L1.
+    programs = (cores - 1) | 1
     sums = table.reshape(-1, probe.CHUNK).sum(axis=1, dtype=np.int32)
 
     def expected(steps: int) -> np.ndarray:
-        chunks = np.arange(steps * programs).reshape(steps, programs) % len(sums)
+        chunks = np.arange(steps * probe.CHUNKS_PER_STEP * programs).reshape(-1, programs) % len(
+            sums
+        )
         return sums[chunks].sum(axis=0, dtype=np.int32)
 
     stream = functools.partial(probe.bandwidth_probe, programs=programs, tier=tier)
     step = _microseconds_per_step(stream, table, _STREAM_STEPS, expected)
-    return 4 * probe.CHUNK * programs / step / 1e3
+    return 4 * probe.CHUNK * probe.CHUNKS_PER_STEP * programs / step / 1e3
 
 
 def _microseconds_per_step(

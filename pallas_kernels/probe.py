@@ -21,6 +21,7 @@ Ref = Any
 
 LINE = 32  # The int32 entries in a cache line.
 CHUNK = 4096  # The entries that a program of the bandwidth probe loads at once.
+CHUNKS_PER_STEP = 3  # Enough in flight to saturate L2; odd, so that no load is the same each step.
 
 _STRIP = 256  # The most entries in one row of a TMA copy.
 
@@ -58,7 +59,7 @@ def latency_probe(
 
 @functools.partial(jax.jit, static_argnames=("programs", "tier"))
 def bandwidth_probe(table: jax.Array, steps: ArrayLike, *, programs: int, tier: Tier) -> jax.Array:
-    """Returns, for each program, the sum of chunks `program + step * programs` of the table."""
+    """Returns, for each program, the sum of its chunks. The programs take the table's in turn."""
     import jax.experimental.pallas as pl
     import jax.experimental.pallas.mosaic_gpu as plgpu
 
@@ -67,8 +68,10 @@ def bandwidth_probe(table: jax.Array, steps: ArrayLike, *, programs: int, tier: 
 
     def stream(table: Ref, steps: jax.Array, program: jax.Array) -> jax.Array:
         def add(step: jax.Array, sums: jax.Array) -> jax.Array:
-            chunk = (program + step * programs) & chunks - 1
-            return sums + plgpu.load(table.at[pl.ds(chunk * rows, rows)], layout=layout)
+            for turn in range(CHUNKS_PER_STEP):
+                chunk = (program + (step * CHUNKS_PER_STEP + turn) * programs) & chunks - 1
+                sums += plgpu.load(table.at[pl.ds(chunk * rows, rows)], layout=layout)
+            return sums
 
         zeros = plgpu.layout_cast(jnp.zeros((rows, _STRIP), jnp.int32), layout)
         return lax.fori_loop(jnp.int32(0), steps, add, zeros).sum()

@@ -13,8 +13,8 @@ WARPGROUP = 128  # Threads. Each takes the same number of columns, so rows are p
 REDUCTION_SCRATCH = Block((1, WARPGROUP), np.dtype(np.float32), WARPGROUP)
 
 _WIDEST_ON_CHIP = 16_384  # Columns that a warpgroup can hold in registers between its passes.
-_BLOCK_BYTES = 8192  # Of one input: small, so that many programs share a core and overlap.
-_STAGES = 2
+_WIDEST_FOR_A_WARP = 1024
+_BLOCK_BYTES = 4096  # Of one input: small, so that many programs share a core and overlap.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +59,7 @@ def smem_bytes(op: RowOp, tiling: Tiling) -> int:
 
 def shares_rows(op: RowOp, tiling: Tiling) -> bool:
     """Whether the four warps share each row, and sum through SMEM. If not, each has its own."""
-    return op.width > 1024 or (tiling.tier is Tier.L and tiling.rows % 4 != 0)
+    return op.width > _WIDEST_FOR_A_WARP or (tiling.tier is Tier.L and tiling.rows % 4 != 0)
 
 
 def obstacle(op: RowOp, tiling: Tiling, budget: int = tiers.SMEM_BYTES) -> str | None:
@@ -72,17 +72,19 @@ def obstacle(op: RowOp, tiling: Tiling, budget: int = tiers.SMEM_BYTES) -> str |
 
 
 def ladder(op: RowOp) -> Iterator[Tiling]:
-    """Yields the fastest tiling, and then its spills: fewer stages, smaller blocks, the H tier."""
-    first = block(op, op.inputs[0], Tiling(Tier.L)).nbytes
-    rows = 1 << max(1, _BLOCK_BYTES // first).bit_length() - 1
-    yield from (Tiling(Tier.L, rows, stages) for stages in range(_STAGES, 0, -1))
+    """Yields the preferred tiling, and then its spills: fewer stages, smaller blocks, the H tier."""
+    rows, stages = 1, 1
+    if op.width <= _WIDEST_FOR_A_WARP:
+        row_bytes = block(op, op.inputs[0], Tiling(Tier.L)).nbytes
+        rows, stages = max(4, 1 << (_BLOCK_BYTES // row_bytes).bit_length() >> 1), 2
+    yield from (Tiling(Tier.L, rows, fewer) for fewer in range(stages, 0, -1))
     while rows := rows // 2:
         yield Tiling(Tier.L, rows)
     yield Tiling(Tier.H)
 
 
 def resolve(ops: Sequence[RowOp], wanted: Tier | Tiling | None) -> Tiling:
-    """Returns the fastest tiling that is as `wanted` and serves all of `ops`."""
+    """Returns the first tiling that is as `wanted` and serves all of `ops`."""
     if not isinstance(wanted, Tier | Tiling | None):
         raise TypeError(f"Got tier={wanted!r}. Pass Tier.L, Tier.H or None.")
     rungs = (rung for rung in ladder(ops[0]) if wanted in (None, rung.tier))

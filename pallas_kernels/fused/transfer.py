@@ -59,7 +59,7 @@ def transfer(
 
 def operation(size: int, source: Dtypes, target: Dtypes) -> RowOp:
     """A copy has no rows of its own, so it takes the widest into which `size` divides."""
-    width = max(WARPGROUP, np.gcd(size, 1024).item())
+    width = max(WARPGROUP, np.gcd(size, 512).item())
     streams = tuple(map(Stream, source)), tuple(map(Stream, target))
     return RowOp(
         "transfer", _convert, width, *streams, (source, target), reduces=False, in_float32=False

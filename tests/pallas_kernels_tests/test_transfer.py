@@ -86,8 +86,8 @@ def test_the_latency_probe_follows_the_whole_chain(backend, tier):
 def test_the_bandwidth_probe_reads_what_it_says(backend, tier):
     chunks = np.random.default_rng(0).integers(0, 99, (4, probe.CHUNK), np.int32)
     with context_of(backend):
-        sums = probe.bandwidth_probe(chunks.ravel(), 2, programs=3, tier=tier)
-    np.testing.assert_array_equal(sums, chunks.sum(1)[[[0, 3], [1, 0], [2, 1]]].sum(1))
+        sums = probe.bandwidth_probe(chunks.ravel(), 1, programs=3, tier=tier)
+    np.testing.assert_array_equal(sums, chunks.sum(1)[[[0, 3, 2], [1, 0, 3], [2, 1, 0]]].sum(1))
 
 
 @pytest.mark.parametrize(
