@@ -19,10 +19,18 @@ CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/d
 VENV := .venvs/python$(PYTHON_VERSION)-jax$(JAX)$(if $(CUDA),-$(CUDA))
 RUN := $(VENV)/bin/python -m
 
+# The demo's model is so small that a GPU would spend longer compiling than a CPU does training.
+HRM := JAX_PLATFORMS=cpu $(RUN) hrm
+
 .PHONY: demo test lint venv
 
 demo: $(VENV)/ready
 	$(RUN) benchmarks.demo
+	rm -rf build/demo
+	$(HRM) data --generate=sudoku4 --count=5000 --test_count=1000 --out=build/demo/data
+	$(HRM) train --preset=tiny --data=build/demo/data --out=build/demo/run
+	$(HRM) eval --checkpoint=build/demo/run --data=build/demo/data
+	echo 1.3..4.22.4..3.1 | $(HRM) solve --checkpoint=build/demo/run
 
 # Left to itself, the first worker would take three quarters of a GPU's memory.
 test: $(VENV)/ready

@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 
+import flyte_jax as fj
 from hrm import array_store, weights
 from hrm.config import DATA_FIELDS, Config
 from hrm.data import Description
@@ -104,7 +105,7 @@ def write(shelf: Path, checkpoint: Checkpoint, state: TrainState | None = None) 
     manifest = {
         "format_version": FORMAT_VERSION,
         "config": dataclasses.asdict(checkpoint.config),
-        "weight_format": str(getattr(matrix, "format", "float32")),
+        "weight_format": str(matrix.format if isinstance(matrix, fj.FlyteArray) else matrix.dtype),
         "description": description and json.loads(description.to_json()),
         "recipe": recipe and dataclasses.asdict(recipe),
         "step": checkpoint.step,

@@ -1,5 +1,6 @@
 """Answers to puzzles, and their scores on a dataset."""
 
+import dataclasses
 import functools
 import itertools
 from typing import NamedTuple
@@ -27,7 +28,8 @@ class Prediction(NamedTuple):
     steps: jax.Array
 
 
-class Scores(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Scores:
     """Means over `count` puzzles: of exact answers, right tokens, right halting, and segments."""
 
     count: int
@@ -90,7 +92,8 @@ def evaluate(
 
 def means(sums: dict[str, float]) -> Scores:
     count = int(sums["count"])
-    return Scores(count, *(sums[name] / max(count, 1) for name in Scores._fields[1:]))
+    _, *fields = dataclasses.fields(Scores)
+    return Scores(count, *(sums[field.name] / max(count, 1) for field in fields))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
@@ -102,7 +105,7 @@ def _score(
         inputs, labels, ids = batch["inputs"], batch["labels"], batch["puzzle_identifiers"]
         answers = _deliberate(params, config, plan, inputs, ids, False)
         every_row = jnp.ones(len(ids), bool)
-        sums = [losses.metrics(*answer, labels, every_row) for answer in answers]
+        sums = [losses.metrics(a.logits, a.q_halt, a.steps, labels, every_row) for a in answers]
         return lax.psum(sums, parallel.AXIS)
 
     return score(params, batch)

@@ -6,7 +6,7 @@ import optax
 
 from hrm.model import Outputs
 
-IGNORED = -100  # The label of a position that is not scored.
+IGNORED = -100  # The label of a position that is not scored, as in a dataset's batches.
 
 Sums = dict[str, jax.Array]
 

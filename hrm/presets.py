@@ -14,7 +14,8 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    # For 4×4 Sudoku on a CPU, where float32 is the faster type.
+    # For 4×4 Sudoku on a CPU. With short segments it often halts on a first answer that is wrong,
+    # so it has two long ones. The average does better than a falling rate would.
     "tiny": Preset(
         config={
             "hidden_size": 64,
@@ -23,21 +24,21 @@ PRESETS = {
             "H_layers": 1,
             "L_layers": 1,
             "pos_encodings": "learned",
-            "halt_max_steps": 4,
+            "H_cycles": 4,
+            "halt_max_steps": 2,
             "forward_dtype": "float32",
         },
         recipe={
-            "steps": 1500,
-            "batch_size": 64,
+            "steps": 1200,
+            "batch_size": 32,
             "lr": 3e-3,
             "puzzle_emb_lr": 3e-3,
             "weight_decay": 0.1,
             "puzzle_emb_weight_decay": 0.1,
             "lr_warmup_steps": 50,
-            "lr_min_ratio": 0.0,
             "average_decay": 0.99,
         },
-        validate_every=500,
+        validate_every=400,
     ),
     # For 9×9 Sudoku in a few minutes on one GPU.
     "small": Preset(

@@ -93,9 +93,8 @@ def train_step(
     """
     _check(batch, config, recipe, mesh)
     rows = parallel.rows_per_device(recipe.batch_size, mesh.size if mesh else 1)
-    update = functools.partial(
-        _update, config, recipe, plan or model.default_plan(config, rows), mesh and parallel.AXIS
-    )
+    plan = plan or model.default_plan(config, rows)
+    update = functools.partial(_update, config, recipe, plan, parallel.AXIS if mesh else None)
     if mesh:
         # Unchecked, because cuDNN and the kernels do not all say over which axes a result varies.
         in_specs, out_specs = (STATE_SPECS, BY_ROWS, BY_ROWS, WHOLE), (STATE_SPECS, WHOLE)

@@ -150,7 +150,7 @@ class _Run:
             raise self._diverged(f"The loss became {totals['loss']}")
         rows = (self.step - self.logged_step) * self.job.recipe.batch_size
         record = {"step": self.step} | {name: totals[name] / rows for name in _LOSSES}
-        return record | (inference.means(totals)._asdict() if totals["count"] else {})
+        return record | (vars(inference.means(totals)) if totals["count"] else {})
 
     def _next_burst(self, step_seconds: float, seconds_left: float) -> int:
         """Returns how many steps to queue next, or 0 to stop."""
@@ -177,12 +177,13 @@ class _Run:
 
     def _validate(self, state: TrainState) -> tuple[Record, Checkpoint | None]:
         """Returns the scores of the weights and of their average, and a new best if one is."""
-        record, candidates = {}, []
+        record: Record = {}
+        candidates = []
         for name in ("weights", "average") if state.average else ("weights",):
             averaged = name == "average"
             params = self.state.params | (self.state.average if averaged else {})
             first_halt, all_steps = self._evaluate(params, self.job.validation_size)
-            record |= {f"valid/{name}/{key}": value for key, value in first_halt._asdict().items()}
+            record |= {f"valid/{name}/{key}": value for key, value in vars(first_halt).items()}
             record[f"valid/{name}/exact_accuracy_after_all_steps"] = all_steps.exact_accuracy
             score = first_halt.exact_accuracy, first_halt.accuracy
             params = state.params | (state.average if averaged else {})

@@ -26,7 +26,7 @@ def define(values: flags.FlagValues, name: str, kind: Any, help: str, default: A
 def required(values: flags.FlagValues, name: str) -> str:
     if not values[name].value:
         raise ValueError(f"--{name} is missing. {values[name].help}")
-    return values[name].value
+    return str(values[name].value)
 
 
 def define_fields(values: flags.FlagValues, cls: Any, names: Collection[str]) -> None:

@@ -1,6 +1,7 @@
 """Trains a model, or resumes the run that is in --out."""
 
 import contextlib
+import dataclasses
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -62,15 +63,16 @@ def run(values: flags.FlagValues) -> None:
 def _recipe(values: flags.FlagValues, description: data.Description) -> Recipe:
     preset, given = PRESETS[values.preset], options.given(values, options.field_names(Recipe))
     is_sudoku = description.task == "sudoku"
-    fields: dict[str, Any] = {"augment": is_sudoku, **preset.recipe, **given}
-    if fields["augment"] and not is_sudoku:
+    fields: dict[str, Any] = {"steps": 1, "augment": is_sudoku, **preset.recipe, **given}
+    recipe = Recipe(**fields)
+    if recipe.augment and not is_sudoku:
         raise ValueError(f"--augment is for Sudoku, which {values.data} is not. Leave it out.")
     if values.epochs is not None and ("steps" in given or values.epochs < 1):
         raise ValueError(f"Got --epochs={values.epochs}. Give at least 1, and no --steps with it.")
     if "steps" not in given and (epochs := values.epochs or preset.epochs):
         examples = epochs * description.total_groups * description.mean_puzzle_examples
-        fields["steps"] = max(1, int(examples / Recipe(**fields | {"steps": 1}).batch_size))
-    return Recipe(**fields)
+        return dataclasses.replace(recipe, steps=max(1, int(examples / recipe.batch_size)))
+    return recipe
 
 
 def _join_processes(values: flags.FlagValues) -> None:
@@ -85,6 +87,7 @@ def _join_processes(values: flags.FlagValues) -> None:
         values.processes,
         values.process_id,
         coordinator_bind_address=values.coordinator,  # By default it listens on every interface.
+        cluster_detection_method="deactivate",
     )
 
 

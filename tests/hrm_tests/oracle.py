@@ -1,0 +1,52 @@
+"""A segment of the model in NumPy float64, which shares no code with the package."""
+
+import numpy as np
+
+
+def segment(weights, config, inputs, ids, states=None):
+    """Returns (z_H, z_L), the token logits and the two halting logits."""
+    w = {name: np.float64(value) for name, value in weights.items()}
+    width, prefix = config.hidden_size, -(-config.puzzle_emb_ndim // config.hidden_size)
+    x = np.zeros((len(inputs), prefix * width))
+    if prefix:
+        x[:, : config.puzzle_emb_ndim] = w["puzzle_emb.weights"][ids]
+    x = x.reshape(len(inputs), prefix, width)
+    x = np.concatenate([x, w["embed_tokens.embedding_weight"][inputs]], axis=1)
+    if config.pos_encodings == "learned":
+        x = (x + w["embed_pos.embedding_weight"]) / np.sqrt(2)
+    x *= np.sqrt(width)
+
+    def level(name, h):
+        for i in range(getattr(config, f"{name}_layers")):
+            h = _block(w, f"{name}_level.layers.{i}", config, h)
+        return h
+
+    z_H, z_L = states or (w["H_init"] + 0 * x, w["L_init"] + 0 * x)
+    for _ in range(config.H_cycles):
+        for _ in range(config.L_cycles):
+            z_L = level("L", z_L + z_H + x)
+        z_H = level("H", z_H + z_L)
+    q = z_H[:, 0] @ w["q_head.weight"].T + w["q_head.bias"]
+    return (z_H, z_L), z_H[:, prefix:] @ w["lm_head.weight"].T, q
+
+
+def _block(w, name, config, h):
+    def norm(h):
+        return h / np.sqrt(np.mean(h**2, -1, keepdims=True) + config.rms_norm_eps)
+
+    qkv = h @ w[f"{name}.self_attn.qkv_proj.weight"].T
+    q, k, v = qkv.reshape(*h.shape[:2], 3, config.num_heads, -1).transpose(2, 0, 3, 1, 4)
+    if config.pos_encodings == "rope":
+        q, k = _turn(q, config.rope_theta), _turn(k, config.rope_theta)
+    shares = np.exp(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1]))
+    mixed = (shares / shares.sum(-1, keepdims=True) @ v).swapaxes(1, 2).reshape(h.shape)
+    h = norm(h + mixed @ w[f"{name}.self_attn.o_proj.weight"].T)
+    gate, up = np.split(h @ w[f"{name}.mlp.gate_up_proj.weight"].T, 2, -1)
+    return norm(h + (gate / (1 + np.exp(-gate)) * up) @ w[f"{name}.mlp.down_proj.weight"].T)
+
+
+def _turn(x, theta):
+    positions, size = x.shape[-2:]
+    angles = np.arange(positions)[:, None] / theta ** (np.arange(0, size, 2) / size)
+    turned = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag], -1)

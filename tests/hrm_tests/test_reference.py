@@ -1,0 +1,116 @@
+"""In float32, the model agrees with every array that the authors' implementation produced."""
+
+import json
+
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+
+import hrm
+from hrm import act, model, optim, weights
+from hrm.sparse_embedding import sign_sgd
+from tests.hrm_tests.models import by_name
+
+CHECKED = {"config", "weights", "grads", "signsgd", "eval", "adam", "schedule"}
+CHECKED |= {f"{kind}{t}" for kind in ("batch", "step") for t in range(4)}
+
+
+def assert_agrees(found, expected):
+    found, expected = jax.tree.map(lambda x: np.asarray(x, np.float64), (found, expected))
+    chex.assert_trees_all_equal_shapes(found, expected)
+    chex.assert_trees_all_close(found, expected, atol=3e-5, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def reference(shared):
+    """The arrays, grouped by the first part of their names."""
+    groups = {}
+    with np.load(shared / "hrm" / "reference.npz") as arrays:
+        for name, array in arrays.items():
+            group, _, rest = name.partition("/")
+            groups.setdefault(group, {})[rest] = array
+    assert groups.keys() == CHECKED
+    return groups
+
+
+@pytest.fixture(scope="module")
+def config(reference):
+    return hrm.Config.from_reference(json.loads(str(reference["config"][""])))
+
+
+@pytest.fixture(scope="module")
+def params(reference, config):
+    return hrm.from_state_dict(reference["weights"], config)
+
+
+@pytest.fixture(scope="module")
+def steps(reference, config, params):
+    """The gradients and the result of each of four steps with fixed weights."""
+    plan = model.default_plan(config, 4)
+
+    def loss(dense, rows, params, carry):
+        result = act.step(params | dense, config, plan, carry, rows, np.zeros(4, np.int32))
+        return result.sums["loss"] / 4, result
+
+    @jax.jit
+    def step(params, carry, batch):
+        carry = act.admit(params, config, carry, batch)
+        rows = model.puzzle_rows(params, config, carry.batch["puzzle_identifiers"])
+        return jax.grad(loss, (0, 1), has_aux=True)(weights.dense_part(params), rows, params, carry)
+
+    steps, carry = [], act.initial_carry(params, config, 4)
+    for t in range(4):
+        steps.append(step(params, carry, reference[f"batch{t}"]))
+        carry = steps[-1][1].carry
+    return steps
+
+
+@pytest.mark.parametrize("t", range(4))
+def test_training_steps(reference, steps, t):
+    carry, outputs, target, sums = steps[t][1]
+    found = {name if "loss" in name else f"metrics/{name}": x for name, x in sums.items()}
+    found |= outputs._asdict() | carry.latents._asdict()
+    found |= {"target_q_continue": target, "halted": carry.halted, "steps": carry.steps}
+    assert_agrees(found, reference[f"step{t}"])
+
+
+def test_gradients(reference, steps):
+    dense, rows = steps[0][0]
+    found = {f"inner.{name}": x for name, x in by_name(dense).items()}
+    assert_agrees(found | {"local_puzzle_emb": rows}, reference["grads"])
+
+
+def test_sign_sgd(reference, params, steps):
+    expected, ids = reference["signsgd"], reference["batch0"]["puzzle_identifiers"]
+    rate, decay = float(expected["lr"]), float(expected["weight_decay"])
+    table = jax.jit(sign_sgd)(params["puzzle_emb"]["weights"], ids, steps[0][0][1], rate, decay)
+    assert_agrees(table, expected["weights_after"])
+
+
+def test_evaluation(reference, config, params):
+    batch = reference["batch0"]["inputs"], reference["batch0"]["puzzle_identifiers"]
+    apply = jax.jit(hrm.apply, static_argnums=1)
+    latents = model.initial_latents(params, config, 4)
+    for _ in range(config.halt_max_steps):
+        latents, outputs = apply(params, config, *batch, latents)
+    assert_agrees(outputs._asdict(), reference["eval"])
+    answer = hrm.predict(params, config, *batch, early_exit=False)
+    assert_agrees(
+        answer, type(answer)(*map(reference["eval"].get, answer._fields[:2]), np.full(4, 3))
+    )
+
+
+def test_adam_atan2(reference):
+    optimizer = hrm.adam_atan2(*reference["adam"]["hyper"].tolist())
+    history = [reference["adam"]["params"][0]]
+    state, update = optimizer.init(history[0]), jax.jit(optimizer.update)
+    for grads in reference["adam"]["grads"]:
+        updates, state = update(grads, state, history[-1])
+        history.append(optax.apply_updates(history[-1], updates))
+    assert_agrees(np.stack(history), reference["adam"]["params"])
+
+
+def test_schedule(reference):
+    assert_agrees(optim.warmup_cosine(np.arange(1, 21), 5, 20, 0.1), reference["schedule"]["lr"])

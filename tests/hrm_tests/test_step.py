@@ -1,0 +1,158 @@
+"""The training step: on several devices, at a million identifiers, and on a GPU."""
+
+import re
+from unittest import mock
+
+import chex
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
+
+import flyte_jax as fj
+import hrm
+from hrm import parallel, step, weights
+from hrm.presets import PRESETS
+from pallas_kernels import hardware
+from tests.hrm_tests import models
+from tests.hrm_tests.models import CONFIG, RECIPE, by_name, random_batch, random_weights
+
+MILLION = models.config(num_puzzle_identifiers=1_000_000)
+IDS = np.int32([0, 999_999, 7, 0, 5, 7, 999_999, 0])  # Each repeat is on another of four devices.
+COMPRESSED = models.recipe(moment_format="flyte24")
+
+
+def train_on_cpus(count):
+    """Returns the states before and after three steps, their sums, and the program."""
+    mesh = Mesh(jax.devices("cpu")[:count], ("data",))
+    plan = hrm.MemoryTierManager().plan(hrm.workload(MILLION, 8 // count), "split", "xla")
+    params = hrm.from_state_dict(random_weights(CONFIG), CONFIG, "flyte24")
+    params["puzzle_emb"] = {"weights": np.full((1_000_000, 8), 0.25, np.float32)}
+    first = parallel.fetch(hrm.init_training(MILLION, COMPRESSED, params))
+    batches = [random_batch(CONFIG, 8, seed) | {"puzzle_identifiers": IDS} for seed in range(3)]
+    state, history = parallel.place(first, mesh, step.STATE_SPECS), []
+    program = hrm.train_step.lower(state, batches[0], MILLION, COMPRESSED, plan, mesh).compile()
+    for batch in batches:
+        state, sums = program(state, batch)
+        history.append(parallel.fetch((state, sums)))
+    return first, history, program
+
+
+@pytest.fixture(scope="module")
+def on_one():
+    return train_on_cpus(1)
+
+
+@pytest.fixture(scope="module")
+def on_four():
+    return train_on_cpus(4)
+
+
+def test_four_devices_match_one(on_one, on_four):
+    decode = jax.jit(fj.decode_tree)
+    chex.assert_trees_all_close(decode(on_four[1]), decode(on_one[1]), atol=3e-4, rtol=1e-4)
+    tables = (run[1][-1][0].params["puzzle_emb"] for run in (on_four, on_one))
+    chex.assert_trees_all_equal(*tables)
+
+
+def test_the_embedding_is_updated_in_place(on_one, on_four):
+    for first, history, program in on_one, on_four:
+        before, after = (s.params["puzzle_emb"]["weights"] for s in (first, history[-1][0]))
+        assert np.flatnonzero((before != after).any(axis=1)).tolist() == [0, 5, 7, 999_999]
+        memory = program.memory_analysis()
+        assert memory.alias_size_in_bytes > before.nbytes > 10 * memory.temp_size_in_bytes
+        makers = re.findall(r"= f32\[1000000,8\]\S* ([\w-]+)\(", program.as_text())
+        assert "parameter" in makers
+        assert not {"copy", "broadcast", "all-reduce", "add"} & set(makers)
+
+
+def test_the_first_update_follows_the_recipe(on_one):
+    first, [(state, _), *_], _ = on_one
+    rate = RECIPE.lr / RECIPE.lr_warmup_steps
+    before, after, average = (by_name(x) for x in (first.params, state.params, state.average))
+    m = by_name(state.optimizer.inner[0].m)
+    assert m.keys() == average.keys() == by_name(weights.dense_part(first.params)).keys()
+    for name in m:
+        # At first m is a tenth of the gradient, and the corrected v is its square.
+        change = np.sign(m[name]) * np.arctan(0.1) / 0.1 + before[name]
+        chex.assert_trees_all_close(after[name], before[name] - rate * change, atol=5e-5)
+        chex.assert_trees_all_close(
+            average[name], 0.1 * before[name] + 0.9 * after[name], atol=5e-5
+        )
+    chex.assert_trees_all_equal(after["H_init"], before["H_init"])
+    moves = after["puzzle_emb.weights"][IDS] - 0.25 * (1 - rate)
+    chex.assert_trees_all_close(abs(moves), np.full((8, 8), rate), atol=1e-6)
+    assert state.optimizer.inner[0].v["lm_head"]["weight"].format == fj.flyte24
+
+
+def test_rows_keep_their_augmented_puzzle_until_they_halt(on_one):
+    _, [(one, _), (two, _), _], _ = on_one
+    offered, taken = random_batch(CONFIG, 8)["inputs"], one.carry.batch["inputs"]
+    assert (offered != taken).any(axis=1).all()
+    chex.assert_trees_all_equal((offered == 1).sum(1), (taken == 1).sum(1))
+    kept = (taken == two.carry.batch["inputs"]).all(axis=1)
+    chex.assert_trees_all_equal(kept, ~one.carry.halted)
+
+
+@pytest.mark.parametrize(
+    ("rows", "devices", "axis", "message"),
+    [
+        (4, 1, "data", r"\(4, 16\).*\(8, 16\)"),
+        (8, 3, "data", "batch_size=8, which 3 devices"),
+        (8, 2, "x", 'Mesh.devices, ."data",'),
+    ],
+)
+def test_mismatches_are_refused(rows, devices, axis, message):
+    state = hrm.init_training.eval_shape(CONFIG, RECIPE)
+    mesh = Mesh(jax.devices("cpu")[:devices], (axis,))
+    with pytest.raises(ValueError, match=message):
+        hrm.train_step.trace(state, random_batch(CONFIG, rows), CONFIG, RECIPE, mesh=mesh)
+
+
+def lowered_for_h100(**changes):
+    """Returns the text of a shallow `small` model's step, for two H100s."""
+    shallow = {"H_layers": 1, "L_layers": 1, "H_cycles": 1, "L_cycles": 1, "expansion": 1.5}
+    config = hrm.Config(81, 11, **PRESETS["small"].config | shallow | changes)
+    recipe = hrm.Recipe(**PRESETS["small"].recipe)
+    device = AbstractDevice(device_kind=hardware.H100.name, num_cores=132, platform="cuda")
+    mesh = AbstractMesh((2,), ("data",), (AxisType.Auto,), abstract_device=device)
+    state = hrm.init_training.eval_shape(config, recipe)
+    with jax.sharding.use_abstract_mesh(mesh):
+        traced = hrm.train_step.trace(state, state.carry.batch, config, recipe, mesh=mesh)
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.lowering
+def test_the_split_full_precision_step_runs_on_the_kernels():
+    text = lowered_for_h100(forward_dtype="float32", halt_max_steps=1)
+    kernels = re.findall(r"@mosaic_gpu_v2.*?(flyte_\w+?)_mosaic_gpu", text)
+    for family in "flyte_gemm", "flyte_rms_norm", "flyte_swiglu", "flyte_transfer":
+        assert any(name.startswith(family) for name in kernels), (family, set(kernels))
+    assert "cudnn" not in text
+
+
+@pytest.mark.lowering
+def test_bfloat16_attention_runs_on_cudnn_in_both_directions():
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    with mock.patch.object(cudnn, "check_cudnn_version", return_value=91200):
+        text = lowered_for_h100()
+    calls = set(re.findall(r"__cudnn\$(\w+)", text))
+    assert calls == {"fmhaSoftmax", "fmhaSoftmaxBackward"}
+
+
+@pytest.mark.gpu
+def test_the_split_full_precision_mode_trains_on_a_gpu():
+    config = models.config(hidden_size=128, puzzle_emb_ndim=128)
+    recipe = models.recipe(steps=60, batch_size=32, lr=1e-3, augment=False)
+    plan = hrm.MemoryTierManager().plan(hrm.workload(config, 32), "split", "mosaic_gpu")
+    batch = random_batch(config, 32)
+    batch["labels"] = batch["inputs"]
+    state, history = hrm.init_training(config, recipe), []
+    lowered = hrm.train_step.lower(state, batch, config, recipe, plan)
+    assert "flyte_gemm" in lowered.as_text()
+    program = lowered.compile()
+    for _ in range(recipe.steps):
+        state, sums = program(state, batch)
+        history.append(float(sums["lm_loss"]))
+    assert history[-1] < history[0] / 2

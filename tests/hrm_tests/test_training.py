@@ -1,0 +1,344 @@
+"""`train`, `eval` and `solve` as a user runs them: whole, interrupted, killed and divided."""
+
+import dataclasses
+import fcntl
+import io
+import itertools
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import flyte_jax as fj
+import hrm
+from hrm import array_store, checkpoint, data, inference, train
+from hrm.commands import solve
+from hrm.config import DATA_FIELDS
+from tests.hrm_tests import oracle
+from tests.hrm_tests.models import CONFIG, RECIPE, by_name, command, refusal
+
+ROOT = Path(__file__).parents[2]
+FLAGS = [
+    f"--{name}={value}"
+    for name, value in (vars(CONFIG) | vars(RECIPE) | {"validate_every": 2, "log_every": 1}).items()
+    if name not in DATA_FIELDS and value is not None
+]
+PUZZLE, SOLUTION = "1.3..4.22.4..3.1", "1234341221434321"
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hrm") / "data"
+    data.build(folder, generate="sudoku4", count=32, valid_count=8, test_count=11)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def unbroken(dataset):
+    command(*training(dataset, dataset.parent / "run"))
+    return dataset.parent / "run"
+
+
+@pytest.fixture(autouse=True)
+def no_curve(monkeypatch):
+    """Only the unbroken run, which is set up before this, pays for a picture."""
+    monkeypatch.setattr(train.curve, "draw", lambda *_: None)
+
+
+def training(dataset, out, *flags):
+    return "train", f"--data={dataset}", f"--out={out}", *FLAGS, *flags
+
+
+def saved_state(run):
+    folder = checkpoint.newest(run / "latest")
+    return checkpoint.read_state(folder, checkpoint.read(folder))
+
+
+def records(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(run):
+    return [(record["step"], record["loss"]) for record in records(run)]
+
+
+def after_step(monkeypatch, number, action):
+    """Passes the state through `action` once it has had `number` updates."""
+
+    def step(*args):
+        state, sums = hrm.train_step(*args)
+        return action(state) if int(state.step) == number else state, sums
+
+    monkeypatch.setattr(train, "train_step", step)
+
+
+def test_a_run_leaves_two_checkpoints_a_log_and_a_curve(unbroken, dataset):
+    assert os.listdir(unbroken / "latest") == ["6"]
+    assert (unbroken / "curve.png").read_bytes().startswith(b"\x89PNG")
+    log = records(unbroken)
+    assert [record["step"] for record in log] == [1, 2, 3, 4, 5, 6]
+    candidates = [
+        ((r[f"valid/{kind}/exact_accuracy"], r[f"valid/{kind}/accuracy"]), r["step"], kind)
+        for r, kind in itertools.product(log[1::2], ("weights", "average"))
+    ]
+    best = hrm.load_checkpoint(unbroken)
+    assert (best.score, best.step, "average" if best.averaged else "weights") == max(candidates)
+    assert (best.config, best.recipe) == (CONFIG, RECIPE)
+    assert best.description == data.load(dataset, "train").description
+    assert best.params["lm_head"]["weight"].format == fj.flyte24
+    assert hrm.load_checkpoint(unbroken / "latest").step == 6
+
+
+def test_an_average_that_wins_is_the_best_checkpoint(dataset, tmp_path, monkeypatch):
+    scores = iter([0, 0.25, 0.5])  # While compiling; then of the weights, and of their average.
+
+    def evaluate(*_):
+        return inference.Evaluation(*[inference.Scores(8, next(scores), 0, 0, 1)] * 2)
+
+    monkeypatch.setattr(inference, "evaluate", evaluate)
+    command(*training(dataset, tmp_path, "--validate_every=6"))
+    best, state = hrm.load_checkpoint(tmp_path), saved_state(tmp_path)
+    assert (best.averaged, best.score) == (True, (0.5, 0))
+    chex.assert_trees_all_equal(best.params, state.params | state.average)
+
+
+def test_stopped_runs_resume_to_the_same_bits(unbroken, dataset, tmp_path, monkeypatch, capsys):
+    command(*training(dataset, tmp_path, "--time_limit=1e-9"))
+    shown = capsys.readouterr()
+    assert "Stopped at step 1 of 6" in shown.out
+    assert "loss" in shown.err
+    assert "exact" in shown.err
+
+    after_step(monkeypatch, 3, lambda state: signal.raise_signal(signal.SIGINT) or state)
+    with pytest.raises(SystemExit, match="130"):
+        command(*training(dataset, tmp_path))
+    assert saved_state(tmp_path).step == 3
+
+    with (tmp_path / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 4, "loss": 0}\n{"step": 5, "lo')  # As a kill would leave it.
+    command(*training(dataset, tmp_path))
+    chex.assert_trees_all_equal(saved_state(tmp_path), saved_state(unbroken))
+    assert losses(tmp_path) == losses(unbroken)
+
+
+@pytest.mark.parametrize(("step", "message"), [(3, "loss became nan"), (4, "stopped being finite")])
+def test_a_nan_stops_the_run_and_is_not_saved(step, message, dataset, tmp_path, monkeypatch):
+    def poison(state):
+        state.params["q_head"]["bias"] *= np.nan
+        return state
+
+    after_step(monkeypatch, step, poison)
+    error = refusal(*training(dataset, tmp_path))
+    assert message in error
+    assert "checkpoint of step 2" in error
+    assert saved_state(tmp_path).step == 2
+    chex.assert_tree_all_finite(by_name(saved_state(tmp_path).params))
+
+
+def test_a_save_that_fails_is_reported(dataset, tmp_path, monkeypatch):
+    def write(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(array_store, "write", write)
+    assert "No space left" in refusal(*training(dataset, tmp_path))
+
+
+def test_without_a_validation_split_the_test_split_is_not_used(unbroken, dataset, tmp_path, capsys):
+    shutil.copytree(dataset, tmp_path / "data", ignore=shutil.ignore_patterns("valid"))
+    command(*training(tmp_path / "data", tmp_path / "run", "--time_limit=1e-9"))
+    assert "no valid split" in capsys.readouterr().out
+    assert records(tmp_path / "run")[0]["valid/weights/count"] == 32
+
+
+def test_a_folder_is_never_taken_from_other_work(unbroken, dataset):
+    assert "lr=0.01, not 0.5" in refusal(*training(dataset, unbroken, "--lr=0.5"))
+    assert "has files, but no run" in refusal(*training(dataset, dataset))
+    with (unbroken / "metrics.jsonl").open() as log:
+        fcntl.flock(log, fcntl.LOCK_EX)
+        assert "Another run" in refusal(*training(dataset, unbroken))
+    before = losses(unbroken)
+    command(*training(dataset, unbroken))
+    assert losses(unbroken) == before
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--lr=-1", "lr=-1.0"),
+        ("--lr=fast", "--lr=fast"),
+        ("--learning_rate=1", "Unknown command line flag 'learning_rate'"),
+        ("--preset=huge", "tiny|small|published"),
+        ("--time_limit=0", "time_limit=0"),
+        ("--log_every=0", "log_every=0"),
+        ("--routing=M", "routing='M'"),
+        ("--epochs=2", "no --steps with it"),
+        ("--process_id=1", "--coordinator=HOST:PORT"),
+        ("--data=", "--data is missing"),
+        ("puzzles.txt", "takes only flags"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_written(flag, message, dataset, tmp_path):
+    assert message in refusal(*training(dataset, tmp_path / "run", flag))
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_published_preset_counts_its_steps_in_epochs(dataset, tmp_path, monkeypatch):
+    jobs = []
+    monkeypatch.setattr("hrm.commands.train.train", lambda job, _: jobs.append(job) or 0)
+    command("train", "--preset=published", f"--data={dataset}", f"--out={tmp_path}")
+    assert jobs[0].recipe == hrm.Recipe(steps=20_000 * 32 // 768, augment=True)
+
+
+def test_eval_matches_the_oracle_and_ignores_padding(unbroken, dataset, capsys):
+    (batch,) = data.load(dataset, "test").test_batches(11)
+    weights, states = by_name(hrm.load_checkpoint(unbroken).params), None
+    for _ in range(3):
+        states, logits, q = oracle.segment(weights, CONFIG, batch["inputs"], [0] * 11, states)
+        assert (q[:, 0] < 0).all()
+    right = logits.argmax(-1) == batch["labels"]
+    command("eval", f"--checkpoint={unbroken}", f"--data={dataset}")
+    lines = capsys.readouterr().out.splitlines()
+    both = "{0:.1%} at the first halt, {0:.1%} after all 3 steps".format
+    assert lines[0] == f"Exact accuracy:  {both(right.all(1).mean())}"
+    assert lines[1] == f"Token accuracy:  {both(right.mean())}"
+    assert "11, the test split" in lines[4]
+
+
+def test_a_checkpoint_refuses_other_data(unbroken, dataset, tmp_path):
+    data.build(tmp_path / "nine", generate="sudoku9", count=1, valid_count=1, test_count=1)
+    error = refusal("eval", f"--checkpoint={unbroken}", f"--data={tmp_path / 'nine'}")
+    assert "vocabulary 6" in error
+    assert "vocabulary 11" in error
+
+    shutil.copytree(dataset, renamed := tmp_path / "renamed")
+    (renamed / "identifiers.json").write_text('["another"]')
+    for argv in (
+        ("eval", f"--checkpoint={unbroken}", f"--data={renamed}"),
+        training(renamed, unbroken),
+    ):
+        error = refusal(*argv)
+        for folder in dataset, renamed:
+            assert data.load(folder, "test").description.identifiers_digest[:12] in error
+
+
+def test_solve_prints_the_models_own_grid(unbroken, monkeypatch, capsys):
+    weights, states = by_name(hrm.load_checkpoint(unbroken).params), None
+    tokens = data.encode_sudoku([list(map(int, PUZZLE.replace(".", "0")))])
+    for _ in range(3):
+        states, logits, _ = oracle.segment(weights, CONFIG, tokens, [0], states)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(PUZZLE.encode())))
+    command("solve", f"--checkpoint={unbroken}")
+    shown = capsys.readouterr().out
+    assert shown.startswith("# standard input, line 1: 3 steps, BREAKS the rules")
+    assert data.format_grid(data.decode_sudoku(logits.argmax(-1))) in shown
+    assert shown.endswith("# Solved 0 of 1.\n")
+
+
+def test_solve_judges_rules_and_clues_apart(unbroken, tmp_path, monkeypatch, capsys):
+    def predict(params, config, inputs, ids):
+        logits = np.eye(6)[data.encode_sudoku([list(map(int, SOLUTION))] * len(inputs))]
+        return inference.Prediction(logits, ids, ids + 1)
+
+    monkeypatch.setattr(solve, "predict", predict)
+    monkeypatch.setattr(solve, "_BATCH_SIZE", 2)
+    (file := tmp_path / "three.txt").write_text(f"{PUZZLE}\n{'4':.<16}\n{PUZZLE}\n")
+    command("solve", f"--checkpoint={unbroken}", file)
+    assert [line for line in capsys.readouterr().out.splitlines() if line.startswith("#")] == [
+        f"# {file}, line 1: 1 step, obeys the rules, keeps the clues",
+        f"# {file}, line 2: 1 step, obeys the rules, CHANGES the clues",
+        f"# {file}, line 3: 1 step, obeys the rules, keeps the clues",
+        "# Solved 2 of 3.",
+    ]
+    file.write_text("1" + "." * 80)
+    assert "line 1 has a Sudoku of 81 cells" in refusal("solve", f"--checkpoint={unbroken}", file)
+    assert "absent.txt" in refusal("solve", f"--checkpoint={unbroken}", tmp_path / "absent.txt")
+
+
+def test_plan_prints_the_managers_plan(capsys):
+    command("plan", "--preset=published", "--batch_size=4", "--routing=L", "--sram_bytes=20000")
+    plan = hrm.MemoryTierManager(20_000).plan(hrm.workload(hrm.Config(81, 11), 4), "L")
+    assert capsys.readouterr().out == f"{plan}\n"
+
+
+def test_help_explains_every_field(capsys):
+    command("train", "--help")
+    lines = capsys.readouterr().out.splitlines()[2:]
+    helps = {
+        flag.strip(" -"): text.strip() for flag, text in zip(lines[::2], lines[1::2], strict=True)
+    }
+    assert all(helps.values())
+    assert {field.name for field in dataclasses.fields(RECIPE)} - helps.keys() == {"augment"}
+    assert "no command 'fit'" in refusal("fit")
+
+
+def run_processes(prelude, devices, *commands):
+    """Runs commands side by side, each after `prelude`, and returns their exit codes."""
+    script = f"{prelude}\nimport sys\nfrom hrm.__main__ import main\nmain(sys.argv[1:])"
+    env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "no_proxy": "127.0.0.1"}
+    processes = [
+        subprocess.Popen([sys.executable, "-c", script, *argv], cwd=ROOT, env=os.environ | env)
+        for argv in commands
+    ]
+    try:
+        return [process.wait(timeout=600) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+KILL_WHILE_SAVING_STEP_4 = """
+import os, signal
+from hrm import array_store
+write = array_store.write
+def write_and_die(folder, tree):
+    checksums = write(folder, tree)
+    if folder.name == "training" and tree.step == 4:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return checksums
+array_store.write = write_and_die
+"""
+
+GLOO_ON_LOOPBACK = """
+import functools
+from jax._src.lib import _jax
+_jax.make_gloo_tcp_collectives = functools.partial(
+    _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
+)
+"""
+
+on_cpu = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="It compares with CPU runs.")
+
+
+@pytest.mark.slow
+@on_cpu
+def test_a_run_killed_in_a_save_resumes_to_the_same_bits(unbroken, dataset, tmp_path):
+    argv = training(dataset, tmp_path)
+    assert run_processes(KILL_WHILE_SAVING_STEP_4, jax.device_count(), argv) == [-signal.SIGKILL]
+    assert sorted(os.listdir(tmp_path / "latest")) == ["2", "unfinished"]
+    command(*argv)
+    chex.assert_trees_all_equal(saved_state(tmp_path), saved_state(unbroken))
+    chex.assert_trees_all_equal(*(hrm.load_checkpoint(run).params for run in (tmp_path, unbroken)))
+    assert losses(tmp_path) == losses(unbroken)
+
+
+@pytest.mark.slow
+@on_cpu
+def test_two_processes_match_one_device(dataset, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    one, two = tmp_path / "one", tmp_path / "two"
+    joined = training(dataset, two, f"--coordinator=127.0.0.1:{port}", "--processes=2")
+    commands = [(*joined, f"--process_id={i}") for i in range(2)]
+    assert run_processes(GLOO_ON_LOOPBACK, 1, *commands, training(dataset, one)) == [0, 0, 0]
+    states = jax.jit(fj.decode_tree)([saved_state(one), saved_state(two)])
+    chex.assert_trees_all_close(*states, atol=5e-4, rtol=1e-4)
+    chex.assert_trees_all_close(losses(one), losses(two), rtol=1e-4)
