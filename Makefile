@@ -34,7 +34,7 @@ demo: $(VENV)/ready
 
 # Left to itself, the first worker would take three quarters of a GPU's memory.
 test: $(VENV)/ready
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) pytest -n 2
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) pytest -n 2 $(PYTEST_FLAGS)
 
 lint: $(VENV)/ready
 	$(RUN) ruff check

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 
 import flyte_jax as fj
+import hrm
 
-assert Path(fj.__file__).is_relative_to(sys.prefix), f"{fj.__file__} is not the installed copy"
+for package in fj, hrm:
+    assert Path(package.__file__).is_relative_to(sys.prefix), f"{package} is not the installed copy"
 
 files = metadata.files("flyte-jax") or []
 for pattern in "flyte_jax/py.typed", "pallas_kernels/py.typed", "pallas_kernels/gemm/tables/*.json":

@@ -72,7 +72,7 @@ def obstacle(op: RowOp, tiling: Tiling, budget: int = tiers.SMEM_BYTES) -> str |
 
 
 def ladder(op: RowOp) -> Iterator[Tiling]:
-    """Yields the preferred tiling, and then its spills: fewer stages, smaller blocks, the H tier."""
+    """Yields the preferred tiling, then its spills: fewer stages, smaller blocks, the H tier."""
     rows, stages = 1, 1
     if op.width <= _WIDEST_FOR_A_WARP:
         row_bytes = block(op, op.inputs[0], Tiling(Tier.L)).nbytes

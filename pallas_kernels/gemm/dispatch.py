@@ -119,7 +119,7 @@ def gemm(a: Matrix, b: Matrix, out_dtype: np.dtype, request: Request, gpu: Gpu |
         return xla.on_cpu(a, b).astype(out_dtype)
 
     def on_accelerator(a: Matrix, b: Matrix) -> jax.Array:
-        return xla.on_accelerator(a, b, request.precision == "highest").astype(out_dtype)
+        return xla.on_accelerator(a, b, request.precision == "highest", out_dtype).astype(out_dtype)
 
     kernel = functools.partial(_on_kernel, problem, choice, gpu)
     if problem.is_empty:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import bits
-from pallas_kernels.gemm.problem import BFLOAT16, Matrix, Problem
+from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Matrix, Problem
 
 _CPU_BLOCK = 256, 4096  # Decoded, such a block stays in the cache.
 _CPU_PARTIAL_SUMS = 128
@@ -43,11 +43,14 @@ def on_cpu(a: Matrix, b: Matrix) -> jax.Array:
     return _in_blocks(put, out, out.shape[axis], block_outer)
 
 
-def on_accelerator(a: Matrix, b: Matrix, exact_products: bool) -> jax.Array:
+def on_accelerator(
+    a: Matrix, b: Matrix, exact_products: bool, out_dtype: np.dtype = FLOAT32
+) -> jax.Array:
     """Multiplies on tensor cores, unless the caller wants float arithmetic or it is faster."""
     problem = Problem.of(a, b)
     if problem.passes == 1 and not exact_products:
-        return _dot(a.planes[0], b.planes[0], a, b)
+        # The sums are float32 either way. Rounding them inside the dot saves a pass.
+        return _dot(a.planes[0], b.planes[0], a, b, BFLOAT16 if out_dtype == BFLOAT16 else FLOAT32)
     if 1 in (problem.m, problem.n):
         return _multiply_and_reduce(a, b)
     if exact_products or problem.is_wide:
@@ -95,11 +98,11 @@ def _decode(a: Matrix, b: Matrix) -> tuple[jax.Array, jax.Array]:
     return bits.join(a.planes).astype(dtype), bits.join(b.planes).astype(dtype)
 
 
-def _dot(x: jax.Array, y: jax.Array, a: Matrix, b: Matrix) -> jax.Array:
+def _dot(x: jax.Array, y: jax.Array, a: Matrix, b: Matrix, result: np.dtype = FLOAT32) -> jax.Array:
     """Multiplies `x` and `y`, which are stored as `a` and `b` are."""
     subscripts = f"...{'km' if a.transposed else 'mk'},...{'nk' if b.transposed else 'kn'}->...mn"
     if x.dtype == BFLOAT16:
-        return jnp.einsum(subscripts, x, y, precision="default", preferred_element_type=jnp.float32)
+        return jnp.einsum(subscripts, x, y, precision="default", preferred_element_type=result)
     return jnp.einsum(subscripts, x, y, precision="highest")
 
 

@@ -185,6 +185,7 @@ def test_two_narrow_operands(backend):
     (a, x), (b, y) = operand((32, 300), "bfloat16"), operand((300, 32), "flyte16")
     with running(backend) as matmul:
         assert error(matmul(a, b), x @ y) <= 5e-6
+        assert error(matmul(a, b, out_dtype=jnp.bfloat16), x @ y) <= 2e-3  # One rounding.
 
 
 def test_the_operator_and_other_float_inputs():
