@@ -101,7 +101,7 @@ def _factor(x: Any, name: str) -> Factor:
         if (source := transpose_source(x)) is not None:
             return _factor(source, name).mT
         planes, tap = unpack(x)
-        return Factor(Matrix(planes), tap)
+        return Factor(Matrix(planes, is_flyte=True), tap)
     if not isinstance(x, jax.Array | jax.ShapeDtypeStruct):
         x = np.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
@@ -121,19 +121,23 @@ def _align(a: Factor, b: Factor) -> tuple[Factor, Factor]:
     rank = max(2, len(a_shape), len(b_shape))
 
     def expand(leaf: jax.Array) -> jax.Array:
-        if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype not in (
-            jnp.bfloat16,
-            jnp.float64,
-        ):
-            leaf = leaf.astype(jnp.float32)
+        leaf = _as_multiplied(leaf)
         return jnp.expand_dims(leaf, range(rank - leaf.ndim))
 
     a, b = jax.tree.map(expand, (a, b))
     return a, b.mT if len(b_shape) == 1 else b
 
 
+def _as_multiplied(x: jax.Array) -> jax.Array:
+    """Widens to float32 any float type that the implementations do not take as it is."""
+    is_other = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype not in (jnp.bfloat16, jnp.float64)
+    return x.astype(jnp.float32) if is_other else x
+
+
 def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
     got = f"Cannot multiply shapes {a} and {b}"
+    if not all(isinstance(length, int) for length in a + b):
+        raise ValueError(f"{got}: blocks are chosen by size. Export with fixed shapes.")
     if not a or not b:
         raise ValueError(f"{got}: matmul takes no scalars. Decode the flyte and use *.")
     if a[-1] != (k := b[-min(len(b), 2)]):

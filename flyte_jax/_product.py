@@ -4,6 +4,7 @@
 it has no forward mode. Here every rule is made of further products, so each runs on the kernels.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -38,7 +39,9 @@ def product(a: Factor, b: Factor, out_dtype: np.dtype, request: Request) -> jax.
     """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast."""
     mesh, plan = _sharding.mesh_of(a, b), _sharding.explicit_layout(a.matrix, b.matrix)
     operands = (a, mesh, plan.a), (b, mesh, plan.b)
-    dtype = Problem.of(a.matrix, b.matrix).sum_dtype if plan.summed else out_dtype
+    # A kernel rounds its own result only to bfloat16, and only if no device adds to it.
+    rounds = out_dtype == jnp.bfloat16 and not plan.summed
+    dtype = out_dtype if rounds else Problem.of(a.matrix, b.matrix).sum_dtype
     with _sharding.as_one_device(mesh):
         types = (_sharding.shard_types(*operand) for operand in operands)
         program = _program.trace(*types, dtype, request, hardware.find_gpu()).jaxpr
@@ -74,7 +77,9 @@ def _result_type(*types: Any, program: Any, tree: Any, plan: Layout, **_: Any) -
     out = types[0].update(
         shape=(*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1]),
         dtype=program.out_avals[0].dtype,
-        sharding=NamedSharding(types[0].sharding.mesh, plan.out),
+        sharding=NamedSharding(
+            max((t.sharding.mesh for t in types), key=lambda m: m.size), plan.out
+        ),
         weak_type=False,
     )
     return out, program.effects
@@ -149,7 +154,7 @@ def _contract_also(y: Factor, axes: Sequence[int]) -> Factor:
         return _sharding.merge_into_rows(leaf.mT if y.matrix.transposed else leaf, axes)
 
     merged = jax.tree.map(merge, y)
-    return Factor(Matrix(merged.matrix.planes), merged.tap)
+    return Factor(dataclasses.replace(merged.matrix, transposed=False), merged.tap)
 
 
 def _for_derivatives(request: Request) -> Request:

@@ -18,7 +18,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pallas_kernels.gemm.problem import BFLOAT16, Matrix, Problem
+from pallas_kernels.gemm.problem import Matrix, Problem
 
 Axes = tuple[str, ...]  # The mesh axes over which one array axis is divided.
 Multiply = Callable[[Any, Any, np.dtype], jax.Array]
@@ -38,9 +38,9 @@ class Layout(NamedTuple):
 def layout(a: Matrix, b: Matrix, a_spec: P, b_spec: P) -> Layout:
     """Keeps the weight's spec, and as much of the other operand's as agrees with it.
 
-    The weight is `b`, unless `a` looks more like a flyte.
+    The weight is `b`, unless only `a` is a flyte.
     """
-    a_is_weight = _likeness_to_a_flyte(a) > _likeness_to_a_flyte(b)
+    a_is_weight = a.is_flyte and not b.is_flyte
     # From here on, both are indexed (*batch, outer, K).
     sides = [_logical(a, a_spec), _logical(b.mT, b_spec)]
     w_axes, x_axes = sides if a_is_weight else sides[::-1]
@@ -70,17 +70,23 @@ def mesh_of(*operands: Any) -> Any:
 
 
 def place(x: Any, mesh: Any, spec: P) -> Any:
-    return jax.reshard(x, NamedSharding(mesh, spec)) if mesh.explicit_axes else x
+    """Reshards the arrays in `x` that do not yet lie on the Explicit axes as `spec` says."""
+    if not mesh.explicit_axes:
+        return x
+
+    def placed(y: jax.Array) -> jax.Array:
+        is_there = jax.typeof(y).sharding.spec == spec
+        return y if is_there else jax.reshard(y, NamedSharding(mesh, spec))
+
+    return jax.tree.map(placed, x)
 
 
 def merge_into_rows(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """Moves batch `axes` of a stack of matrices into its rows, and their mesh axes with them."""
     sharding, merged, row = jax.typeof(x).sharding, [*axes, x.ndim - 2], x.ndim - 2
     shape, names = list(x.shape), _logical(Matrix((x,)), sharding.spec)
-    shape[row], names[row] = (
-        math.prod(shape[i] for i in merged),
-        sum((names[i] for i in merged), ()),
-    )
+    shape[row] = math.prod(shape[i] for i in merged)
+    names[row] = tuple(name for i in merged for name in names[i])
     for axis in axes:
         shape[axis], names[axis] = 1, ()
     out_sharding = sharding.update(spec=_spec(names)) if sharding.mesh.explicit_axes else None
@@ -127,16 +133,15 @@ def over_auto_axes(multiply: Multiply, a: Matrix, b: Matrix, out_dtype: np.dtype
         plan = layout(a, b, *(x.planes[0].sharding.spec for x in types))
 
         def body(a: Matrix, b: Matrix) -> jax.Array:
+            if problem.k % math.prod(mesh.shape[name] for name in plan.summed):
+                a, b = (_clear_padding(x, problem.k, plan.summed) for x in (a, b.mT))
+                b = b.mT
             partial_sum = multiply(a, b, problem.sum_dtype if plan.summed else out_dtype)
             return lax.psum(partial_sum, plan.summed).astype(out_dtype)
 
         on = functools.partial(NamedSharding, mesh)
-        return (
-            mesh,
-            body,
-            on(plan.out),
-            (jax.tree.map(lambda _: on(plan.a), a), jax.tree.map(lambda _: on(plan.b), b)),
-        )
+        shardings = jax.tree.map(lambda _: on(plan.a), a), jax.tree.map(lambda _: on(plan.b), b)
+        return mesh, body, on(plan.out), shardings
 
     partitioned = custom_partitioning(lambda a, b: whole(a, b))
     partitioned.def_partition(partition, sharding_rule=_rule(a, b), reduction_factors=("k",))
@@ -170,12 +175,16 @@ def _rule(a: Matrix, b: Matrix) -> str:
     return f"{', '.join(operands(a, 'a', 'mk') + operands(b, 'b', 'kn'))} -> {out}"
 
 
-def _likeness_to_a_flyte(x: Matrix) -> tuple[int, bool]:
-    return len(x.planes), x.planes[0].dtype == BFLOAT16
+def _clear_padding(x: Matrix, k: int, summed: Axes) -> Matrix:
+    """Zeroes the columns of a shard beyond `k`. The compiler evens shards out with stale values."""
+    axis = len(x.shape) - 1 - x.transposed
+    columns = lax.broadcasted_iota(jnp.int32, x.planes[0].shape, axis)
+    is_real = lax.axis_index(summed) * x.shape[-1] + columns < k
+    return x.map(lambda plane: jnp.where(is_real, plane, jnp.zeros_like(plane)))
 
 
 def _logical(x: Matrix, spec: P) -> list[Axes]:
-    entries = [*spec, *[None] * (len(x.shape) - len(spec))]
+    entries = [*spec.partitions, *[None] * (len(x.shape) - len(spec))]
     *batch, rows, columns = ((e,) if isinstance(e, str) else tuple(e or ()) for e in entries)
     return [*batch, columns, rows] if x.transposed else [*batch, rows, columns]
 

@@ -112,6 +112,12 @@ class MemoryTierManager:
             raise ValueError(f"Unknown {routing=}. Use one of {', '.join(get_args(Routing))}.")
         launch.check_implementation(implementation)
         dtype, rows = jnp.dtype(workload.dtype), workload.rows
+        if (
+            dtype not in (jnp.bfloat16, jnp.float32)
+            or min(workload[:3]) < 1
+            or min(workload[4:]) < 0
+        ):
+            raise ValueError(f"Got {workload}. Use positive sizes, and bfloat16 or float32.")
         norm = rms_norm.operations(workload.hidden, dtype)
         gate = swiglu.operations(workload.intermediate, dtype)
 

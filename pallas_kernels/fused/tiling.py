@@ -35,8 +35,8 @@ class Tiling:
         sizes = self.rows, self.stages
         if self.tier is Tier.H and sizes != (1, 1):
             raise ValueError(f"The H tier has no blocks, but got {self}. Use Tiling(Tier.H).")
-        if not isinstance(self.tier, Tier) or not all(size in range(1, 257) for size in sizes):
-            raise ValueError(f"Got {self}. Give a Tier, and from 1 to 256 rows and stages.")
+        if not isinstance(self.tier, Tier) or not (0 < self.rows <= 256 and 0 < self.stages <= 16):
+            raise ValueError(f"Got {self}. Give a Tier, 1 to 256 rows and 1 to 16 stages.")
 
 
 def padded_width(width: int) -> int:
@@ -74,7 +74,7 @@ def obstacle(op: RowOp, tiling: Tiling, budget: int = tiers.SMEM_BYTES) -> str |
 def ladder(op: RowOp) -> Iterator[Tiling]:
     """Yields the preferred tiling, then its spills: fewer stages, smaller blocks, the H tier."""
     rows, stages = 1, 1
-    if op.width <= _WIDEST_FOR_A_WARP:
+    if 0 < op.width <= _WIDEST_FOR_A_WARP:
         row_bytes = block(op, op.inputs[0], Tiling(Tier.L)).nbytes
         rows, stages = max(4, 1 << (_BLOCK_BYTES // row_bytes).bit_length() >> 1), 2
     yield from (Tiling(Tier.L, rows, fewer) for fewer in range(stages, 0, -1))

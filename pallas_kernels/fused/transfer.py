@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from pallas_kernels import bits, launch
 from pallas_kernels.fused.dispatch import Route, apply, as_rows, route
@@ -16,7 +15,6 @@ from pallas_kernels.fused.tiling import WARPGROUP, Tiling
 from pallas_kernels.launch import Implementation
 from pallas_kernels.tiers import Tier
 
-Storage = Literal["float32", "bfloat16", "flyte16", "flyte24"]
 Dtypes = tuple[np.dtype, ...]
 
 _FLOAT32, _BFLOAT16, _INT8 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.int8))
@@ -29,31 +27,33 @@ _PLANES: dict[str, Dtypes] = {
 
 
 def transfer(
-    state: ArrayLike | tuple[jax.Array, ...],
+    state: Any,
     *,
-    to: Storage | None = None,
+    to: Any = None,
     tier: Tier | Tiling | None = None,
     implementation: Implementation | None = None,
 ) -> Any:
     """Returns a copy of `state`, which asynchronous copies have taken through the chip.
 
     Args:
-      state: A bfloat16 or float32 array, or a tuple of the planes of a flyte16 or a flyte24.
-      to: What to round or widen it to, with the bits of `fj.encode`. A flyte comes back as a tuple
-        of planes. None keeps it as it is.
+      state: A bfloat16 or float32 array, or a sequence of the planes of a flyte16 or a flyte24.
+      to: "float32", "bfloat16", "flyte16" or "flyte24"; None keeps it as it is. It rounds as
+        `fj.encode` does, and a flyte comes back as a tuple of planes.
       tier: As for `residual_rms_norm`. In the H tier the copy goes through registers alone.
       implementation: As for `residual_rms_norm`.
     """
-    planes = state if isinstance(state, tuple) else (as_rows(state, "state"),)
+    given = state if isinstance(state, tuple | list) else None
+    planes = tuple(map(jnp.asarray, given)) if given else (as_rows(state, "state"),)
+    to = None if to is None else str(to)  # A format prints as its name.
     source = tuple(plane.dtype for plane in planes)
     if source not in _PLANES.values() or len({plane.shape for plane in planes}) > 1:
         found = [f"{plane.dtype}{list(plane.shape)}" for plane in planes]
-        raise TypeError(f"Got planes {found}. Pass tuple(jax.tree.leaves(w)) of a flyte16 or 24.")
+        raise TypeError(f"Got planes {found}. Pass jax.tree.leaves(w) of a flyte16 or 24.")
     if to is not None and to not in _PLANES:
         raise ValueError(f"Cannot transfer {to=}. Use one of {', '.join(_PLANES)}.")
     op = operation(planes[0].size, source, _PLANES[to] if to else source)
     moved = _move(op, route([op], tier, implementation, planes[0]), *launch.vary_alike(planes))
-    is_flyte = to.startswith("flyte") if to else isinstance(state, tuple)
+    is_flyte = to.startswith("flyte") if to else given is not None
     return moved if is_flyte else moved[0]
 
 
@@ -78,6 +78,8 @@ def _convert(_: Row, source: Dtypes, target: Dtypes) -> Elementwise:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _move(op: RowOp, route: Route, *planes: jax.Array) -> tuple[jax.Array, ...]:
+    if route.implementation == "xla":  # Without reshaping, so that a sharding is kept.
+        return tuple(op.on_whole_rows(planes))
     shape, size = planes[0].shape, planes[0].size
 
     def as_whole_rows(plane: jax.Array) -> jax.Array:

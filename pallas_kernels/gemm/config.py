@@ -73,7 +73,7 @@ class Config:
                 "or the tuner wrote."
             ) from None
         raise ValueError(
-            f"This config has version {version!r}, but this release reads the number {_JSON_VERSION}. "
+            f"This config has version {version!r}, and we read only the number {_JSON_VERSION}. "
             "Upgrade flyte-jax, or tune again."
         )
 

@@ -23,10 +23,12 @@ class Matrix:
     Attributes:
       planes: The planes of a flyte, or one array of floats.
       transposed: Whether the last two axes of the planes are the columns and the rows.
+      is_flyte: Whether it is one. The planes do not tell a flyte16 from a bfloat16.
     """
 
     planes: Planes
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+    is_flyte: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -107,6 +109,11 @@ class Problem:
     @property
     def sum_dtype(self) -> np.dtype:
         return np.dtype(jnp.float64) if self.is_wide else FLOAT32
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether a result has so few entries that a tensor core would multiply mostly padding."""
+        return self.m * self.n <= 16
 
     @property
     def is_empty(self) -> bool:

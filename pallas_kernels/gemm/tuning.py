@@ -27,7 +27,7 @@ def xla_advantage(problem: Problem) -> str | None:
         return "both operands are bfloat16, so nothing needs converting"
     if (problem.m == 1 and problem.b.k_major) or (problem.n == 1 and problem.a.k_major):
         return "it decodes and sums the rows of a matrix-vector product at full bandwidth"
-    if problem.m * problem.k * problem.n < 16**3:
+    if problem.is_thin or problem.m * problem.k * problem.n < 16**3:
         return "the matrices are much smaller than a tile"
     return None
 

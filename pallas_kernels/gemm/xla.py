@@ -51,7 +51,7 @@ def on_accelerator(
     if problem.passes == 1 and not exact_products:
         # The sums are float32 either way. Rounding them inside the dot saves a pass.
         return _dot(a.planes[0], b.planes[0], a, b, BFLOAT16 if out_dtype == BFLOAT16 else FLOAT32)
-    if 1 in (problem.m, problem.n):
+    if 1 in (problem.m, problem.n) or problem.is_thin:
         return _multiply_and_reduce(a, b)
     if exact_products or problem.is_wide:
         return _sum_over_k(float_dot, a, b, _FLOAT_BLOCK_K)

@@ -133,6 +133,18 @@ def test_bad_input(function, a, options, message):
         function(a, fj.encode(np.ones((2, 8, 3)), "flyte24"), **options)
 
 
+def test_symbolic_shapes_are_refused():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), jnp.float32)
+    with pytest.raises(ValueError, match="fixed shapes"):
+        jax.eval_shape(fj.matmul, x, typed(8, 8))
+
+
+@pytest.mark.lowering
+def test_a_thin_product_is_not_padded_to_a_tile():
+    with as_if_on():
+        assert not kernels(fj.matmul, typed(2, 100_000), typed(100_000, 2))
+
+
 def test_a_wide_flyte_needs_x64():
     with jax.enable_x64(True):
         w = fj.encode(np.ones((2, 2)), "flyte40")

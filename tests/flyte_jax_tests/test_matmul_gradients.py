@@ -94,6 +94,13 @@ def test_jax_grad_passes_a_frozen_flyte(kind):
     assert error(da, x @ y @ y.T) <= (2e-5 if kind == "float32" else 4e-3)
 
 
+@pytest.mark.parametrize("out_dtype", [jnp.float8_e4m3fn, jnp.float16, jnp.float64])
+def test_any_result_type_has_a_gradient(x64, out_dtype):
+    (a, x), (b, _) = operand((4, 8), "float32"), operand((8, 6))
+    db = fj.grad(lambda b: fj.matmul(a, b, out_dtype=out_dtype).astype(jnp.float32).sum())(b)
+    assert error(db, x.T @ np.ones((4, 6))) <= 1e-5
+
+
 def test_wide_gradients_are_float64(x64):
     (a, x), (b, y) = operand((24, 40), "flyte40"), operand((40,), "float64")
     da, db = fj.grad(lambda a, b: jnp.sum((a @ b) ** 2) / 2, (0, 1))(a, b)

@@ -117,6 +117,40 @@ def test_a_data_parallel_gradient_through_vmap(axis_type):
         assert collectives(gradient, b, a) == {("all-reduce", "f32")}
 
 
+@pytest.mark.parametrize(("x_spec", "w_spec", "_", "__"), LAYOUTS.values(), ids=LAYOUTS)
+def test_sizes_that_auto_axes_do_not_divide(x_spec, w_spec, _, __):
+    mesh = make_mesh((AUTO, AUTO))
+    (a, x), (b, y) = (
+        placed(mesh, (16, 64), "float32", x_spec),
+        placed(mesh, (64, 8), "flyte24", w_spec),
+    )
+    x, y = x[:15, :61], y[:61, :7]
+    loss = fj.value_and_grad(lambda a, b: jnp.sum((a[:15, :61] @ b[:61, :7]) ** 2) / 2, (0, 1))
+    value, (da, db) = jax.jit(loss)(a, b)
+    assert value == pytest.approx(((x @ y) ** 2).sum() / 2, rel=1e-5)
+    assert error(da[:15, :61], x @ y @ y.T) <= 2e-5
+    assert error(db[:61, :7], x.T @ x @ y) <= 2e-5
+
+
+@on_every_mesh
+def test_a_flyte16_on_the_left_is_the_weight(types):
+    mesh = make_mesh(types)
+    (a, x), (b, y) = (
+        placed(mesh, (256, 64), "flyte16", P("d")),
+        placed(mesh, (64, 8), "bfloat16", P(None, "d")),
+    )
+    result = jax.jit(fj.matmul)(a, b)
+    assert error(result, x @ y) <= 5e-6
+    assert result.sharding.is_equivalent_to(NamedSharding(mesh, P("d")), 2)
+
+
+def test_gradients_for_each_example_on_explicit_axes():
+    mesh = make_mesh((EXPLICIT, EXPLICIT))
+    (a, x), (b, y) = placed(mesh, (4, 16), "float32", P("d")), placed(mesh, (16, 8), "flyte24", P())
+    db = jax.jit(jax.vmap(fj.grad(lambda b, a: jnp.sum((a @ b) ** 2) / 2), (None, 0)))(b, a)
+    assert error(db, x[:, :, None] * (x @ y)[:, None, :]) <= 1e-5
+
+
 def test_shardings_given_to_jit_alone():
     mesh, (a, x), (b, y) = (
         make_mesh((AUTO, AUTO)),

@@ -145,6 +145,7 @@ def test_vmap_and_empty_batches(name, backend, tier):
     args, values = inputs(name, (3, 5, 128), "float32")
     assert error(jax.vmap(function)(*args), OPERATIONS[name][1](*values)) <= 2e-6
     chex.assert_shape(function(*(x[:0] for x in args)), (0, 5, 128))
+    chex.assert_shape(function(*(x[..., :0] for x in args)), (3, 5, 0))
 
 
 @pytest.mark.lowering

@@ -64,6 +64,17 @@ def test_the_transfer_lowers(tier, implementation):
     assert names == [f"flyte_transfer_{tier.name.lower()}"] * 2
 
 
+def test_leaves_formats_and_shardings_are_taken_as_they_come():
+    mesh = jax.make_mesh((2, 2), ("a", "b"), devices=jax.devices("cpu"))
+    x = jax.device_put(
+        np.full((4, 6), 1 + 2**-12, np.float32), jax.NamedSharding(mesh, jax.P("a", "b"))
+    )
+    with jax.set_mesh(mesh):
+        back = pk.transfer(list(pk.transfer(x, to=fj.flyte24)), to="float32")
+    np.testing.assert_array_equal(back, x)
+    assert back.sharding == x.sharding
+
+
 def test_bad_transfers():
     with pytest.raises(ValueError, match=r"to='flyte40'.*flyte24"):
         pk.transfer(jnp.ones(4), to="flyte40")
