@@ -19,8 +19,9 @@ from pallas_kernels import Tier, probe
 _OUT = flags.DEFINE_string("out", None, "Where to write the results as JSON.")
 _PLOT = flags.DEFINE_string("plot", "build/tiers.svg", "Where to draw them.")
 
+# A set has more chunks than a step loads, or the compiler would load one only once.
 # Global sets start above the L1 cache, and are longer than the longest chain, which never repeats.
-_WORKING_SETS = [(Tier.L, 1 << n) for n in (15, 16, 17)] + [(Tier.H, 1 << n) for n in range(20, 30)]
+_WORKING_SETS = [(Tier.L, 1 << n) for n in (16, 17)] + [(Tier.H, 1 << n) for n in range(20, 30)]
 _CHAIN_STEPS = 2048, 6144
 _STREAM_STEPS = 128, 384
 

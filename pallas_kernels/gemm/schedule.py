@@ -187,6 +187,15 @@ class Schedule:
 
         return padded(self.left, self.left_blocks), padded(self.right, self.right_blocks)
 
+    @property
+    def out_columns(self) -> int:
+        """The length that the rows of the result must have for TMA."""
+        unit = 16 // self.out_dtype.itemsize
+        columns, piece = round_up(self.problem.n, unit), self.outbox_block
+        # Mosaic sends a piece that is contiguous in HBM as one run of bytes, which is not clipped
+        # at the edges of its matrix and would overwrite the next.
+        return columns + unit if columns == piece.shape[1] and not piece.swizzled else columns
+
     # The budgets.
 
     @property

@@ -84,6 +84,35 @@ def test_members_lower_with_the_predicted_smem(seed):
     assert compilers_smem(gemm(schedule), a, b)[-1] == schedule.smem_bytes
 
 
+# Ragged results whose rows are exactly as long as a piece of the outbox.
+EXACT_ROWS = [
+    (64, FLOAT32, Config(STRATEGIES[3], 8, 64, 64, 2, swap=True)),
+    (62, FLOAT32, Config(STRATEGIES[0], 64, 128, 64, 2, split_k=2, swap=True)),
+    (64, BFLOAT16, Config(STRATEGIES[1], 32, 64, 64, 2, swap=True)),
+    (8, BFLOAT16, Config(STRATEGIES[2], 64, 8, 64, 2)),
+]
+
+
+def with_exact_rows(n, out_dtype, config):
+    (a, x), (b, y) = matrix((3, 6, 100), "flyte24", False), matrix((3, 100, n), "flyte24", False)
+    return a, b, Schedule.of(Problem.of(a, b, out_dtype), config), x @ y
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("case", EXACT_ROWS)
+def test_no_result_leaves_by_a_copy_that_ignores_edges(case):
+    a, b, schedule, _ = with_exact_rows(*case)
+    text = gemm(schedule).trace(a, b).lower(lowering_platforms=("cuda",)).as_text()
+    assert "flyte_gemm" in text
+    assert "cp.async.bulk.global.shared" not in text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", EXACT_ROWS)
+def test_a_ragged_tile_leaves_its_neighbours_alone(case):
+    check(*with_exact_rows(*case))
+
+
 @pytest.mark.parametrize("backend", [GPU, INTERPRETER])
 @pytest.mark.parametrize("kind", ["flyte24", "float32"])
 def test_pack_makes_terms_that_add_up(backend, kind):
