@@ -23,7 +23,7 @@ from pallas_kernels.gemm.pack import pack
 from pallas_kernels.gemm.problem import Matrix, broadcast_index
 from pallas_kernels.gemm.schedule import OUTBOX_SLOTS, STAGING_SLOTS, Schedule, Side
 from pallas_kernels.ring import Index, Ref, Ring, block_spec, buffer
-from pallas_kernels.tiers import Block, cdiv
+from pallas_kernels.tiers import Block, cdiv, round_up
 
 # Tensor cores truncate as they accumulate, so the error of an accumulator grows with K. After this
 # much of K the leading product is added, with proper rounding, to a total in ordinary registers.
@@ -59,7 +59,8 @@ def gemm(a: Matrix, b: Matrix, schedule: Schedule, cores: int) -> jax.Array:
     )
     # The fewest programs that need no more waves. Idle cores leave their power to the others.
     waves = cdiv(schedule.tiles, cores) if config.persistent else 1
-    out_shape = (schedule.splits * problem.batch, problem.m, schedule.out_columns)
+    columns = round_up(problem.n, 16 // schedule.out_dtype.itemsize)
+    out_shape = (schedule.splits * problem.batch, problem.m, columns)
 
     with jax.enable_x64(False):
         out = plgpu.kernel(

@@ -188,13 +188,14 @@ class Schedule:
         return padded(self.left, self.left_blocks), padded(self.right, self.right_blocks)
 
     @property
-    def out_columns(self) -> int:
-        """The length that the rows of the result must have for TMA."""
-        unit = 16 // self.out_dtype.itemsize
-        columns, piece = round_up(self.problem.n, unit), self.outbox_block
-        # Mosaic sends a piece that is contiguous in HBM as one run of bytes, which is not clipped
-        # at the edges of its matrix and would overwrite the next.
-        return columns + unit if columns == piece.shape[1] and not piece.swizzled else columns
+    def overruns(self) -> bool:
+        """Whether a ragged tile would be written past the end of its matrix.
+
+        Mosaic sends a piece that is contiguous in HBM as one run of bytes, and does not clip it.
+        """
+        piece, columns = self.outbox_block, round_up(self.problem.n, 16 // self.out_dtype.itemsize)
+        is_contiguous = columns == piece.shape[1] and not piece.swizzled
+        return is_contiguous and self.problem.m % self.config.block_m != 0
 
     # The budgets.
 
@@ -230,7 +231,7 @@ class Schedule:
 
     @property
     def obstacle(self) -> str | None:
-        """Why this schedule does not fit on the chip, if it does not."""
+        """Why this schedule cannot run, if it cannot."""
         if self.smem_bytes > tiers.SMEM_BYTES:
             return (
                 f"it needs {self.smem_bytes:,} bytes of SMEM, and Hopper has {tiers.SMEM_BYTES:,}. "
@@ -240,5 +241,10 @@ class Schedule:
             return (
                 f"its sums need {self.accumulator_registers} registers a thread, and "
                 f"{_ACCUMULATOR_REGISTERS} are free. Use a smaller block_m or block_n"
+            )
+        if self.overruns:
+            return (
+                f"a result of {self.problem.m} × {self.problem.n} would leave by copies that "
+                f"run past its end. Use {'swap=False' if self.config.swap else 'a larger block_n'}"
             )
         return None
