@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,25 +51,31 @@ def predict(
     puzzle_identifiers: ArrayLike,
     early_exit: bool = True,
     plan: Plan | None = None,
+    *,
+    batch_size: int = 128,
 ) -> Prediction:
-    """Answers a batch of puzzles.
+    """Answers any number of puzzles, and computes no further on one that has halted.
 
     Args:
       params: The weights.
       config: The model.
-      inputs: Tokens, (batch, seq_len).
-      puzzle_identifiers: Rows of the puzzle embedding, (batch,).
+      inputs: Tokens, (puzzles, seq_len).
+      puzzle_identifiers: Rows of the puzzle embedding, (puzzles,).
       early_exit: Whether a puzzle's answer is that of its first segment with q_halt > 0. Otherwise,
         or if it has none, the answer is that of segment `halt_max_steps`.
       plan: As in `apply`.
+      batch_size: How many puzzles are worked on at a time. It is static under `jit`.
     """
     tokens, ids = jnp.asarray(inputs), jnp.asarray(puzzle_identifiers)
     model.check_shapes(config, tokens, ids)
     _check_range("inputs", inputs, "vocab_size", config)
     _check_range("puzzle_identifiers", puzzle_identifiers, "num_puzzle_identifiers", config)
-    plan = plan or model.default_plan(config, len(tokens))
-    first_halt, last = _deliberate(params, config, plan, tokens, ids, early_exit)
-    return first_halt if early_exit else last
+    if not isinstance(batch_size, int) or batch_size < 1:
+        raise ValueError(f"Got {batch_size=}. Use a whole number, at least 1.")
+    if not (width := min(batch_size, len(tokens))):
+        return _blank(config, 0)
+    plan = plan or model.default_plan(config, width)
+    return _work_through(params, config, plan, width, tokens, ids, early_exit)
 
 
 def evaluate(
@@ -103,7 +109,7 @@ def _score(
     @jax.shard_map(mesh=mesh, in_specs=(WHOLE, BY_ROWS), out_specs=WHOLE, check_vma=False)
     def score(params: Params, batch: act.Batch) -> list[losses.Sums]:
         inputs, labels, ids = batch["inputs"], batch["labels"], batch["puzzle_identifiers"]
-        answers = _deliberate(params, config, plan, inputs, ids, False)
+        answers = deliberate(params, config, plan, inputs, ids)
         every_row = jnp.ones(len(ids), bool)
         sums = [losses.metrics(a.logits, a.q_halt, a.steps, labels, every_row) for a in answers]
         return lax.psum(sums, parallel.AXIS)
@@ -111,35 +117,71 @@ def _score(
     return score(params, batch)
 
 
-class _Progress(NamedTuple):
-    step: jax.Array
-    latents: model.Latents
-    first_halt: Prediction
-    last: Prediction
-
-
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _deliberate(
-    params: Params, config: Config, plan: Plan, inputs: jax.Array, ids: jax.Array, early_exit: bool
+def deliberate(
+    params: Params, config: Config, plan: Plan, inputs: jax.Array, ids: jax.Array
 ) -> tuple[Prediction, Prediction]:
-    """Returns the answers at the first halt, and those of the last segment that ran."""
+    """Runs all segments on all rows, and returns the answers at the first halt and at the end."""
     x = model.embed(params, config, inputs, model.puzzle_rows(params, config, ids))
 
-    def goes_on(progress: _Progress) -> jax.Array:
-        all_halted = jnp.all(progress.first_halt.q_halt > 0)
-        return (progress.step < config.halt_max_steps) & ~(all_halted & early_exit)
+    def advance(step: jax.Array, progress: Any) -> tuple[model.Latents, Prediction, Prediction]:
+        latents, earlier, _ = progress
+        latents, outputs = model.segment(params, config, plan, latents, x)
+        last = Prediction(outputs.logits, outputs.q_halt, jnp.full(len(ids), step + 1, jnp.int32))
+        return latents, act.where_rows(earlier.q_halt > 0, earlier, last), last
 
-    def advance(progress: _Progress) -> _Progress:
-        step, earlier = progress.step + 1, progress.first_halt
-        latents, outputs = model.segment(params, config, plan, progress.latents, x)
-        last = Prediction(outputs.logits, outputs.q_halt, jnp.full(len(ids), step))
-        return _Progress(step, latents, act.where_rows(earlier.q_halt > 0, earlier, last), last)
+    blank = _blank(config, len(ids))
+    start = model.initial_latents(params, config, len(ids)), blank, blank
+    _, first_halt, last = lax.fori_loop(0, config.halt_max_steps, advance, start)
+    return first_halt, last
 
-    logits = jnp.zeros((*inputs.shape, config.vocab_size), jnp.float32)
-    blank = Prediction(logits, jnp.zeros(len(ids), jnp.float32), jnp.zeros(len(ids), jnp.int32))
-    start = _Progress(jnp.int32(0), model.initial_latents(params, config, len(ids)), blank, blank)
-    end = lax.while_loop(goes_on, advance, start)
-    return end.first_halt, end.last
+
+class _Rows(NamedTuple):
+    """Each row's puzzle, and how far it has come. A row beyond the last puzzle is idle."""
+
+    puzzle: jax.Array
+    steps: jax.Array
+    latents: model.Latents
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _work_through(
+    params: Params,
+    config: Config,
+    plan: Plan,
+    width: int,
+    inputs: jax.Array,
+    ids: jax.Array,
+    early_exit: bool,
+) -> Prediction:
+    """Passes the puzzles through `width` rows. One that halts leaves its row to the next."""
+    count = len(ids)
+
+    def starting(puzzle: jax.Array) -> _Rows:
+        return _Rows(puzzle, jnp.zeros_like(puzzle), model.initial_latents(params, config, width))
+
+    def advance(progress: tuple[_Rows, Prediction]) -> tuple[_Rows, Prediction]:
+        rows, answers = progress
+        tokens, row_ids = (jnp.take(x, rows.puzzle, axis=0, mode="clip") for x in (inputs, ids))
+        x = model.embed(params, config, tokens, model.puzzle_rows(params, config, row_ids))
+        latents, outputs = model.segment(params, config, plan, rows.latents, x)
+        now = Prediction(outputs.logits, outputs.q_halt, rows.steps + 1)
+        answers = jax.tree.map(
+            lambda old, new: old.at[rows.puzzle].set(new, mode="drop"), answers, now
+        )
+
+        halted = (now.steps == config.halt_max_steps) | ((now.q_halt > 0) & early_exit)
+        next_in_line = rows.puzzle.max() + jnp.cumsum(halted, dtype=jnp.int32)
+        going_on = _Rows(rows.puzzle, now.steps, latents)
+        return act.where_rows(halted, starting(next_in_line), going_on), answers
+
+    start = starting(jnp.arange(width, dtype=jnp.int32)), _blank(config, count)
+    return lax.while_loop(lambda progress: progress[0].puzzle.min() < count, advance, start)[1]
+
+
+def _blank(config: Config, count: int) -> Prediction:
+    logits = jnp.zeros((count, config.seq_len, config.vocab_size), jnp.float32)
+    return Prediction(logits, jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.int32))
 
 
 def _check_range(name: str, values: ArrayLike, field: str, config: Config) -> None:

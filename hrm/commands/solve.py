@@ -12,7 +12,7 @@ from hrm.checkpoint import Checkpoint, load_checkpoint
 from hrm.commands import options
 from hrm.inference import predict
 
-_BATCH_SIZE = 128
+_CHUNK = 2048  # Puzzles whose logits are held at a time.
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -56,10 +56,9 @@ def _read(file: str, checkpoint: Checkpoint) -> Iterator[tuple[str, data.Puzzle]
 def _answers(
     checkpoint: Checkpoint, clues: Sequence[Sequence[int]]
 ) -> Iterator[tuple[np.ndarray, int]]:
-    size = min(len(clues), _BATCH_SIZE)
-    for start in range(0, len(clues), size):
-        tokens = data.encode_sudoku(clues[start : start + size])
-        full = np.resize(tokens, (size, tokens.shape[1]))  # One shape, so one compilation.
-        answer = predict(checkpoint.params, checkpoint.config, full, np.zeros(size, np.int32))
+    for start in range(0, len(clues), _CHUNK):
+        tokens = data.encode_sudoku(clues[start : start + _CHUNK])
+        ids = np.zeros(len(tokens), np.int32)
+        answer = predict(checkpoint.params, checkpoint.config, tokens, ids)
         grids = data.decode_sudoku(np.asarray(answer.logits).argmax(-1))
-        yield from zip(grids[: len(tokens)], answer.steps.tolist(), strict=False)
+        yield from zip(grids, answer.steps.tolist(), strict=True)

@@ -69,43 +69,6 @@ def test_the_plan_routes_the_levels(routing, scopes):
     assert ("sram/" in text, "dram/" in text) == ("s" in scopes, "d" in scopes)
 
 
-def test_each_puzzle_answers_at_its_first_halt():
-    state_dict, batch = random_weights(CONFIG, seed=1), puzzles(CONFIG, 64)
-    states, answers = None, []
-    for _ in range(CONFIG.halt_max_steps):
-        states, logits, q = oracle.segment(state_dict, CONFIG, *batch, states)
-        answers.append((logits, q[:, 0]))
-    logits, q_halt = map(np.stack, zip(*answers, strict=True))
-    shift = np.float32(np.quantile(q_halt, 0.6)) + np.float32(1e-3)
-    state_dict["q_head.bias"] -= shift
-    q_halt -= shift
-    halts = q_halt > 0
-    first = np.where(halts.any(0), halts.argmax(0), 2)
-    assert set(first) == {0, 1, 2}
-    assert not halts.any(0).all()
-
-    params, rows = hrm.from_state_dict(state_dict, CONFIG), np.arange(64)
-    for early_exit, step in (True, first), (False, np.full(64, 2)):
-        answer = hrm.predict(params, CONFIG, *batch, early_exit=early_exit)
-        expected = logits[step, rows], q_halt[step, rows], step + 1
-        chex.assert_trees_all_close(tuple(answer), expected, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("inputs", "ids", "message"),
-    [
-        (np.ones((2, 81), int), [0, 0], r"\(2, 81\).*\(batch, 16\)"),
-        (np.ones((2, 16), int), [0], r"shape \(1,\)"),
-        (np.full((1, 16), 6), [0], "Got 6 in inputs, but vocab_size is 6"),
-        (np.ones((1, 16), int), [-1], "Got -1 in puzzle_identifiers"),
-        (np.ones((1, 16)), [0], "float32. Pass integers"),
-    ],
-)
-def test_bad_puzzles_are_refused(inputs, ids, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        hrm.predict({}, CONFIG, inputs, ids)
-
-
 def test_fresh_weights_have_the_published_distribution():
     config = models.config(hidden_size=64)
     params = hrm.init(jax.random.key(0), config)

@@ -249,7 +249,7 @@ def test_solve_judges_rules_and_clues_apart(unbroken, tmp_path, monkeypatch, cap
         return inference.Prediction(logits, ids, ids + 1)
 
     monkeypatch.setattr(solve, "predict", predict)
-    monkeypatch.setattr(solve, "_BATCH_SIZE", 2)
+    monkeypatch.setattr(solve, "_CHUNK", 2)
     (file := tmp_path / "three.txt").write_text(f"{PUZZLE}\n{'4':.<16}\n{PUZZLE}\n")
     command("solve", f"--checkpoint={unbroken}", file)
     assert [line for line in capsys.readouterr().out.splitlines() if line.startswith("#")] == [

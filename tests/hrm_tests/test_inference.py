@@ -1,0 +1,108 @@
+"""Answers at the first halt and after all steps, against a float64 oracle."""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import hrm
+from hrm import model
+from tests.hrm_tests import models, oracle
+from tests.hrm_tests.models import random_batch, random_weights
+
+CONFIG = models.config(num_puzzle_identifiers=3)
+COUNT = 64
+
+
+class Exam(NamedTuple):
+    """A model, its puzzles, and the oracle's logits and q_halt by segment and puzzle."""
+
+    params: dict
+    puzzles: tuple
+    logits: np.ndarray
+    q_halt: np.ndarray
+
+    @property
+    def first_halt(self):
+        halts = self.q_halt > 0
+        return np.where(halts.any(0), halts.argmax(0) + 1, CONFIG.halt_max_steps)
+
+    def answers(self, steps):
+        rows = np.arange(COUNT)
+        return self.logits[steps - 1, rows], self.q_halt[steps - 1, rows], steps
+
+
+@pytest.fixture(scope="module")
+def exam():
+    """Some puzzles halt at each segment, and some never do."""
+    state_dict, batch = random_weights(CONFIG, seed=1), random_batch(CONFIG, COUNT)
+    puzzles, states, answers = (batch["inputs"], batch["puzzle_identifiers"]), None, []
+    for _ in range(CONFIG.halt_max_steps):
+        states, logits, q = oracle.segment(state_dict, CONFIG, *puzzles, states)
+        answers.append((logits, q[:, 0]))
+    logits, q_halt = map(np.stack, zip(*answers, strict=True))
+    shift = np.float32(np.quantile(q_halt, 0.5)) + np.float32(1e-3)
+    state_dict["q_head.bias"] -= shift
+    exam = Exam(hrm.from_state_dict(state_dict, CONFIG), puzzles, logits, q_halt - shift)
+    assert set(exam.first_halt) == {1, 2, 3}
+    assert not (exam.q_halt > 0).any(0).all()
+    return exam
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 128])
+def test_each_puzzle_answers_at_its_first_halt_or_after_all_steps(exam, batch_size):
+    for early_exit, steps in (True, exam.first_halt), (False, np.full(COUNT, 3)):
+        answer = hrm.predict(exam.params, CONFIG, *exam.puzzles, early_exit, batch_size=batch_size)
+        chex.assert_trees_all_close(tuple(answer), exam.answers(steps), atol=1e-4)
+
+
+def test_a_halted_puzzle_costs_nothing_more(exam, monkeypatch):
+    segment, rows = model.segment, []
+
+    def counted(params, config, plan, latents, x):
+        jax.debug.callback(lambda x: rows.append(len(x)), x)
+        return segment(params, config, plan, latents, x)
+
+    monkeypatch.setattr(model, "segment", counted)
+    hrm.predict(exam.params, CONFIG, *exam.puzzles, batch_size=4)  # A width that is not yet traced.
+    jax.effects_barrier()
+    needed, idle_at_the_end = exam.first_halt.sum(), 3 * CONFIG.halt_max_steps
+    in_lockstep = 4 * exam.first_halt.reshape(-1, 4).max(1).sum()
+    assert needed <= sum(rows) <= needed + idle_at_the_end < in_lockstep
+
+
+def test_sharded_puzzles_under_jit(exam):
+    rows = NamedSharding(Mesh(jax.devices("cpu")[:4], ("data",)), P("data"))
+    predict = jax.jit(lambda params, *puzzles: hrm.predict(params, CONFIG, *puzzles, batch_size=8))
+    answer = predict(jax.device_get(exam.params), *jax.device_put(exam.puzzles, rows))
+    chex.assert_trees_all_close(tuple(answer), exam.answers(exam.first_halt), atol=1e-4)
+
+
+def test_no_puzzles_get_no_answers(exam):
+    answer = hrm.predict(exam.params, CONFIG, *(x[:0] for x in exam.puzzles))
+    assert [x.shape for x in answer] == [(0, 16, 6), (0,), (0,)]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "ids", "message"),
+    [
+        (np.ones((2, 81), int), [0, 0], r"\(2, 81\).*\(batch, 16\)"),
+        (np.ones((2, 16), int), [0], r"shape \(1,\)"),
+        (np.full((1, 16), 6), [0], "Got 6 in inputs, but vocab_size is 6"),
+        (np.ones((1, 16), int), [-1], "Got -1 in puzzle_identifiers"),
+        (np.ones((1, 16)), [0], "float32. Pass integers"),
+    ],
+)
+def test_bad_puzzles_are_refused(inputs, ids, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        hrm.predict({}, CONFIG, inputs, ids)
+
+
+@pytest.mark.parametrize("batch_size", [0, 2.5])
+def test_bad_batch_sizes_are_refused(exam, batch_size):
+    with pytest.raises(ValueError, match=f"batch_size={batch_size}"):
+        hrm.predict(exam.params, CONFIG, *exam.puzzles, batch_size=batch_size)
