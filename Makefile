@@ -22,6 +22,9 @@ RUN := $(VENV)/bin/python -m
 # The demo's model is so small that a GPU would spend longer compiling than a CPU does training.
 HRM := JAX_PLATFORMS=cpu $(RUN) hrm
 
+# Packages are compiled on first import. Without that cache, each process would lose seconds to JAX.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint venv
 
 demo: $(VENV)/ready
@@ -34,7 +37,7 @@ demo: $(VENV)/ready
 
 # Left to itself, the first worker would take three quarters of a GPU's memory.
 test: $(VENV)/ready
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) pytest -n 2 $(PYTEST_FLAGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) pytest -n 2 --dist worksteal $(PYTEST_FLAGS)
 
 lint: $(VENV)/ready
 	$(RUN) ruff check
