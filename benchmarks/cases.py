@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 import flyte_jax as fj
 from pallas_kernels import bits
@@ -119,7 +120,7 @@ def exact_product(a: jax.Array, b: jax.Array) -> np.ndarray:
     return np.asarray(a, np.float64) @ np.asarray(b, np.float64)
 
 
-def checked_error(result: jax.Array, exact: np.ndarray, tolerance: float, name: str) -> float:
+def checked_error(result: ArrayLike, exact: np.ndarray, tolerance: float, name: str) -> float:
     """Returns the relative error of `result`, or raises if it is too large."""
     distance = np.linalg.norm(np.asarray(result, np.float64) - exact)
     error = float(distance / np.linalg.norm(exact)) if distance else 0.0

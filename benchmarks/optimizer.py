@@ -118,17 +118,14 @@ def measure_memory(run: Run) -> dict[str, Any]:
     resident = sum(leaf.nbytes for leaf in jax.tree.leaves(jax.block_until_ready(run())))
     peak = allocator_peak()
     if not (drift := error(run)) < TOLERANCE:
-        raise SystemExit(f"The result is off by {drift:.1e}, so it was not timed.")
+        raise ArithmeticError(f"The result is off by {drift:.1e}, so it was not timed.")
     run.stop()
 
-    plan: Any = run.step.memory_analysis()
-    fresh_output = plan.output_size_in_bytes - plan.alias_size_in_bytes
-    compiled = plan.argument_size_in_bytes + fresh_output + plan.temp_size_in_bytes
     return {
         "parameters": count,
         "error": drift,
         "resident": resident / count,
-        "compiled_peak": compiled / count,
+        "compiled_peak": timing.peak_bytes(run.step) / count,
         "allocator_peak": peak / count if peak > earlier_peak else None,
     }
 
@@ -148,12 +145,8 @@ def benchmark(matrices: int, width: int) -> list[dict[str, Any]]:
 
 
 def main(argv: Sequence[str]) -> None:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected arguments {argv[1:]}. Options start with --.")
-    rows = benchmark(_MATRICES.value, _WIDTH.value)
-    report.print_table(rows)
-    if _OUT.value:
-        report.write_json(_OUT.value, rows)
+    with report.one_line_errors(argv, _OUT.value):
+        report.publish(benchmark(_MATRICES.value, _WIDTH.value), _OUT.value)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ def machine() -> dict[str, Any]:
 @contextlib.contextmanager
 def one_line_errors(argv: Sequence[str], out: str | None = None) -> Iterator[None]:
     """Wraps a binary's work, so that a user's mistake ends it with a message, and early."""
-    logging.getLogger("jax").setLevel(logging.WARNING)  # absl would show every back end it tries.
+    for name in "jax", "absl":  # They would log every back end tried and every array read.
+        logging.getLogger(name).setLevel(logging.WARNING)
     try:
         if argv[1:]:
             raise ValueError(f"Unexpected argument {argv[1]!r}. Use flags; --help lists them.")

@@ -1,9 +1,13 @@
 """The timer. Contenders take turns, because a card under load throttles by as much as 15%."""
 
+import collections
 import functools
+import re
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +36,41 @@ def measure_kernels(contenders: Mapping[str, Call], rounds: int = 5) -> dict[str
     if jax.default_backend() != "gpu":
         return _take_turns(_warm_host_times, contenders, 2 * rounds)
     return _take_turns(_kernel_times, contenders, rounds)
+
+
+def by_kernel(call: Callable[[], Any]) -> list[tuple[str, float]]:
+    """Profiles a warm call, and returns the microseconds in each kind of kernel, longest first."""
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            jax.block_until_ready(call())
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    times: dict[str, float] = collections.defaultdict(float)
+    for event in _launches(profile):
+        times[re.sub(r"([._](\d+|clone))+$", "", event.name)] += event.duration_ns / 1e3
+    if not times:
+        raise ValueError(
+            "The profile shows no kernel. Stop any other profiler, and run this again."
+        )
+    return sorted(times.items(), key=lambda item: -item[1])
+
+
+def peak_bytes(program: jax.stages.Compiled) -> int:
+    """Returns the memory that the compiler plans for a call: arguments, results and temporaries."""
+    plan: Any = program.memory_analysis()
+    fresh_output = plan.output_size_in_bytes - plan.alias_size_in_bytes
+    return plan.argument_size_in_bytes + fresh_output + plan.temp_size_in_bytes
+
+
+def _launches(profile: Any) -> Iterator[Any]:
+    """Yields a GPU's kernels, or a CPU's operations less those that only contain others."""
+    for line in (line for plane in profile.planes for line in plane.lines):
+        if jax.default_backend() == "gpu":
+            yield from line.events if line.name.startswith("Stream") else ()
+        else:
+            operations = (event for event in line.events if "hlo_op" in dict(event.stats))
+            yield from (
+                op for op in operations if not op.name.startswith(("while", "call", "cond"))
+            )
 
 
 def _take_turns(

@@ -18,7 +18,7 @@ def test_a_tiny_run_reports_seven_bytes_against_twelve(tmp_path):
             "--width=64",
             f"--out={out}",
         ],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         env={**os.environ, "JAX_PLATFORMS": "cpu"},
         check=True,
     )

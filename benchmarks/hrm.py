@@ -1,0 +1,65 @@
+"""Times the HRM on each tier routing: a training step and a segment, or the solving of puzzles.
+
+python -m benchmarks.hrm                                               # the published model, Sudoku
+python -m benchmarks.hrm --seq_len=900 --vocab_size=6 --batch_size=96  # the same, mazes
+python -m benchmarks.hrm --checkpoint=run --data=sudoku9               # puzzles a second
+"""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from absl import app, flags
+
+import hrm
+from benchmarks import hrm_solving, hrm_steps, report
+from hrm import data
+from hrm.memory import Routing
+from hrm.presets import PRESETS
+
+_PRESET = flags.DEFINE_enum("preset", "published", list(PRESETS), "The model whose steps to time.")
+_SEQ_LEN = flags.DEFINE_integer("seq_len", 81, "Tokens in its puzzles.")
+_VOCAB_SIZE = flags.DEFINE_integer("vocab_size", 11, "Kinds of token.")
+_BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "Default: 384 in steps, 128 in solving.", 1)
+_ROUTINGS = flags.DEFINE_list("routings", list(get_args(Routing)), "Any of split, L and H.")
+_KERNELS = flags.DEFINE_integer("kernels", 12, "How many of a step's longest kernels to list.", 0)
+_CHECKPOINT = flags.DEFINE_string("checkpoint", None, "A trained model, to time its solving.")
+_DATA = flags.DEFINE_string("data", None, "The dataset whose test puzzles it solves.")
+_PUZZLES = flags.DEFINE_integer("puzzles", 4096, "The most of them to solve.", 1)
+_OUT = flags.DEFINE_string("out", None, "Where to write the results as JSON.")
+
+
+def _time_steps() -> None:
+    sizes = {"seq_len": _SEQ_LEN.value, "vocab_size": _VOCAB_SIZE.value}
+    config = hrm.Config(**{**PRESETS[_PRESET.value].config, **sizes})
+    totals, kernels = hrm_steps.benchmark(
+        config, _BATCH_SIZE.value or 384, _ROUTINGS.value, _KERNELS.value
+    )
+    report.publish(totals, None)
+    print()
+    report.print_table(kernels)
+    if _OUT.value:
+        report.write_json(_OUT.value, [*totals, *kernels])
+
+
+def _time_solving() -> None:
+    if not (_CHECKPOINT.value and _DATA.value):
+        raise ValueError(
+            f"Got --checkpoint={_CHECKPOINT.value} and --data={_DATA.value}. Give both, or neither."
+        )
+    checkpoint, dataset = hrm.load_checkpoint(_CHECKPOINT.value), data.load(_DATA.value, "test")
+    checkpoint.check_reads(dataset.description)
+    puzzles = next(dataset.test_batches(min(_PUZZLES.value, len(dataset))))
+    rows = hrm_solving.benchmark(checkpoint, puzzles, _BATCH_SIZE.value or 128, _ROUTINGS.value)
+    report.publish(rows, _OUT.value)
+
+
+def main(argv: Sequence[str]) -> None:
+    with report.one_line_errors(argv, _OUT.value):
+        if _CHECKPOINT.value or _DATA.value:
+            _time_solving()
+        else:
+            _time_steps()
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,116 @@
+"""The HRM's training step and inference segment in bfloat16, on each routing and in plain XLA.
+
+The baseline is the same code with float32 master weights, XLA's products, norms and SwiGLU, and no
+transfers. All contenders use cuDNN's attention where it applies.
+"""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import flyte_jax as fj
+import hrm
+from benchmarks import report, timing
+from benchmarks.cases import checked_error
+from hrm.act import Batch
+from hrm.memory import Plan
+from hrm.weights import Params
+
+_BASELINE = "plain XLA"
+_TOLERANCE = 0.1  # Rounding to bfloat16 in other places costs about 1e-2 in the published model.
+
+_apply = jax.jit(hrm.apply, static_argnames=("config", "plan"))
+
+
+class Contender:
+    """One plan's compiled step and segment, and the state that each step hands on to the next."""
+
+    def __init__(
+        self, params: Params, config: hrm.Config, recipe: hrm.Recipe, plan: Plan, batch: Batch
+    ) -> None:
+        self.batch = batch
+        self.state = jax.block_until_ready(hrm.init_training(config, recipe, params))
+        start = time.perf_counter()
+        self.program = hrm.train_step.lower(self.state, batch, config, recipe, plan).compile()
+        jax.block_until_ready(self.step())
+        self.first_step_seconds = time.perf_counter() - start
+
+        puzzles = batch["inputs"], batch["puzzle_identifiers"]
+        self.segment = functools.partial(_apply, params, config, *puzzles, plan=plan)
+        # After one step, Adam's first moment is a multiple of the gradient.
+        self.results = {
+            "logits": _flat(self.segment()[1].logits),
+            "gradient": _flat(optax.tree.get(self.state.optimizer, "m")),
+        }
+
+    def step(self) -> Any:
+        self.state, sums = self.program(self.state, self.batch)
+        return self.state, sums
+
+
+def benchmark(
+    config: hrm.Config, batch_size: int, routings: Sequence[Any], kernels: int
+) -> tuple[list[report.Row], list[report.Row]]:
+    """Returns a row for each contender, and rows for the longest `kernels` of each one's step."""
+    config = dataclasses.replace(config, forward_dtype="bfloat16")
+    contenders = _contenders(config, batch_size, routings)
+    errors = {name: _check(name, c, contenders[_BASELINE]) for name, c in contenders.items()}
+    steps = timing.measure({name: c.step for name, c in contenders.items()})
+    segments = timing.measure({name: c.segment for name, c in contenders.items()})
+    totals: list[report.Row] = [
+        {
+            "contender": name,
+            "shape": f"{batch_size}x{config.positions}x{config.hidden_size}",
+            "step_ms": steps[name] / 1e3,
+            "step_speedup": steps[_BASELINE] / steps[name],
+            "segment_ms": segments[name] / 1e3,
+            "segment_speedup": segments[_BASELINE] / segments[name],
+            "peak_mib": timing.peak_bytes(contender.program) / 2**20,
+            "first_step_s": contender.first_step_seconds,
+            **errors[name],
+        }
+        for name, contender in contenders.items()
+    ]
+    return totals, [
+        {"contender": name, "kernel": kernel, "kernel_ms": microseconds / 1e3}
+        for name, contender in contenders.items()
+        for kernel, microseconds in timing.by_kernel(contender.step)[:kernels]
+    ]
+
+
+def _contenders(
+    config: hrm.Config, batch_size: int, routings: Sequence[Any]
+) -> dict[str, Contender]:
+    planner = functools.partial(hrm.MemoryTierManager().plan, hrm.workload(config, batch_size))
+    plans = {_BASELINE: planner("L", "xla")} | {routing: planner(routing) for routing in routings}
+    shape = 2, batch_size, config.seq_len
+    inputs, labels = np.random.default_rng(0).integers(config.vocab_size, size=shape, dtype="int32")
+    ids = np.zeros(batch_size, np.int32)
+    batch = jax.device_put({"inputs": inputs, "labels": labels, "puzzle_identifiers": ids})
+
+    flytes, contenders = hrm.init(jax.random.key(0), config, "flyte24"), {}
+    for name, plan in plans.items():
+        jax.clear_caches()  # Or a later first step would reuse what an earlier one traced.
+        is_plain = name == _BASELINE
+        recipe = hrm.Recipe(10**6, batch_size, weight_format="float32" if is_plain else "flyte24")
+        params = fj.decode_tree(flytes) if is_plain else flytes
+        contenders[name] = Contender(params, config, recipe, plan, batch)
+    return contenders
+
+
+def _check(name: str, contender: Contender, baseline: Contender) -> dict[str, float]:
+    return {
+        f"{kind}_error": checked_error(x, baseline.results[kind], _TOLERANCE, f"The {name} {kind}")
+        for kind, x in contender.results.items()
+        if contender is not baseline
+    }
+
+
+def _flat(tree: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(x) for x in jax.device_get(jax.tree.leaves(tree))], dtype=float)

@@ -1,0 +1,78 @@
+"""The benchmark of the HRM reports every contender, and times no wrong result."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hrm
+from benchmarks import hrm_solving, hrm_steps, timing
+from hrm import memory
+from hrm.checkpoint import Checkpoint
+from tests.hrm_tests import models
+from tests.hrm_tests.models import CONFIG, random_batch, random_weights
+
+ROOT = Path(__file__).parents[2]
+
+
+def benchmark(*flags):
+    command = [sys.executable, "-m", "benchmarks.hrm", *flags]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_steps_are_timed_beside_plain_xla(tmp_path):
+    flags = "--preset=tiny", "--seq_len=16", "--batch_size=2", "--routings=split", "--kernels=2"
+    run = benchmark(*flags, f"--out={tmp_path}/hrm.json")
+    assert run.returncode == 0, run.stderr
+    plain, split, *kernels = json.loads((tmp_path / "hrm.json").read_text())["rows"]
+    assert [row["contender"] for row in kernels] == ["plain XLA"] * 2 + ["split"] * 2
+    assert split["step_speedup"] == pytest.approx(plain["step_ms"] / split["step_ms"], rel=1e-3)
+    assert split["gradient_error"] < 0.05
+    assert "gradient_error" not in plain
+
+
+@pytest.mark.slow
+def test_a_step_with_a_wrong_gradient_is_not_timed(monkeypatch):
+    swiglu = memory.LevelPlan.swiglu
+
+    def without_gradient(plan, x):
+        return swiglu(plan, x if plan.implementation == "xla" else jax.lax.stop_gradient(x))
+
+    monkeypatch.setattr(memory.LevelPlan, "swiglu", without_gradient)
+    with pytest.raises(ArithmeticError, match="The H gradient has an error"):
+        hrm_steps.benchmark(models.config(halt_max_steps=1, puzzle_emb_ndim=0), 3, ["H"], 1)
+
+
+def test_solving_is_checked_and_then_timed(monkeypatch):
+    eager_to_halt = random_weights(CONFIG) | {"q_head.bias": np.float32([50, 0])}
+    checkpoint = Checkpoint(hrm.from_state_dict(eager_to_halt, CONFIG), CONFIG)
+    puzzles = random_batch(CONFIG, 12)
+    halting, whole = hrm_solving.benchmark(checkpoint, puzzles, 5, ["L"])
+    assert (halting["mean_steps"], whole["mean_steps"]) == (1, CONFIG.halt_max_steps)
+
+    predict = hrm.predict
+    monkeypatch.setattr(
+        hrm, "predict", lambda *args, **kw: predict(*args[:4], False, args[5], **kw)
+    )
+    with pytest.raises(ArithmeticError, match="L, first halt"):
+        hrm_solving.benchmark(checkpoint, puzzles, 5, ["L"])
+
+
+def test_the_profile_names_kernels_and_not_the_loops_around_them():
+    loop = jax.jit(lambda x: jax.lax.fori_loop(0, 3, lambda _, x: jnp.sort(x, axis=0).T, x))
+    x = loop(jnp.ones((256, 256)))
+    names = [name for name, _ in timing.by_kernel(lambda: loop(x))]
+    assert any("sort" in name.lower() for name in names), names
+    assert "while" not in names
+
+
+def test_a_mistake_gets_a_message_and_no_traceback():
+    run = benchmark("--checkpoint=run")
+    assert (run.returncode, run.stderr.splitlines()[-1][:6]) == (1, "error:")
+    assert "Give both" in run.stderr
