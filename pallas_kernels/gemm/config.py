@@ -16,7 +16,7 @@ _JSON_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """One member of the Pack/Kern family. It runs on any shape, if it fits on the chip.
+    """One member of the Pack/Kern family. It is not tied to a shape.
 
     Attributes:
       strategy: Where each operand is split into bfloat16 terms.

@@ -245,6 +245,6 @@ class Schedule:
         if self.overruns:
             return (
                 f"a result of {self.problem.m} × {self.problem.n} would leave by copies that "
-                f"run past its end. Use {'swap=False' if self.config.swap else 'a larger block_n'}"
+                "run past its end. Leave the config out, or tune one for this shape"
             )
         return None

@@ -104,13 +104,13 @@ def _variations(smallest: Schedule, gpu: Gpu, every_depth: bool) -> Iterator[Sch
         return dataclasses.replace(schedule, config=config)
 
     most = min(_MOST_STAGES, max(3, _MOST_K_IN_FLIGHT // smallest.config.block_k))
-    deepest_first = (varied(smallest, stages=stages) for stages in range(most, 1, -1))
-    fitting = (schedule for schedule in deepest_first if not schedule.obstacle)
-    for schedule in fitting if every_depth else itertools.islice(fitting, 1):
-        for split_k in _SPLITS:
-            if split_k == 1 or (
-                split_k <= schedule.steps and split_k * schedule.tiles <= 4 * gpu.cores
-            ):
-                yield (split := varied(schedule, split_k=split_k))
-                if every_depth and split.tiles > gpu.cores:
-                    yield varied(split, persistent=False)
+    for split_k in _SPLITS:
+        if split_k > 1 and (split_k > smallest.steps or split_k * smallest.tiles > 4 * gpu.cores):
+            return
+        # A split changes what fits, because its partial sums leave as float32.
+        deepest_first = (varied(smallest, split_k=split_k, stages=n) for n in range(most, 1, -1))
+        fitting = (schedule for schedule in deepest_first if not schedule.obstacle)
+        for schedule in fitting if every_depth else itertools.islice(fitting, 1):
+            yield schedule
+            if every_depth and schedule.tiles > gpu.cores:
+                yield varied(schedule, persistent=False)

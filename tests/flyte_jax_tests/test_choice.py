@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import random
 from pathlib import Path
 
 import jax
@@ -12,7 +13,9 @@ import pytest
 
 import flyte_jax as fj
 from pallas_kernels import hardware
+from pallas_kernels.gemm import tuning
 from pallas_kernels.gemm.config import STRATEGIES
+from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Operand, Problem
 from tests.products import as_if_on, kernels
 
 CONFIG = fj.Config("kern_a_pack_b", 128, 128, 64, stages=3)
@@ -59,6 +62,27 @@ def test_unaligned_cubes_run_on_the_kernels(size):
 def test_the_kernels_lower_in_64_bit_mode(x64, strategy):
     a = typed(3, 200, 2000)
     assert kernels(lambda a: fj.matmul(a, a.mT, strategy=strategy), a)[-1].endswith(strategy)
+
+
+@pytest.mark.lowering
+def test_a_bfloat16_gradient_lowers_with_its_sums_split():
+    x, w = typed(256, 1024, kind="bfloat16"), typed(1024, 4096)
+    with as_if_on():
+        backward = typed(256, 4096, kind="float32"), typed(4096, 1024)
+        assert fj.explain(*backward, out_dtype=x.dtype).config.split_k > 1
+        assert "flyte_gemm" in kernels(jax.grad(lambda x, w: (x @ w).sum()), x, w)[-1]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_candidate_can_run(seed):
+    rng = random.Random(seed)
+    m, n = rng.choices([3, 8, 57, 64, 128, 256, 1000], k=2)
+    planes = [(BFLOAT16,), (FLOAT32,), (BFLOAT16, np.dtype("int8"))]
+    a, b = (Operand(rng.choice(planes), k_major=rng.random() < 0.5) for _ in "ab")
+    k, out_dtype = rng.choice([100, 4096, 70_000]), (BFLOAT16, FLOAT32)[seed % 2]
+    problem = Problem(rng.choice([1, 3]), m, k, n, a, b, out_dtype)
+    schedules = tuning.candidates(problem, hardware.H100, every_depth=seed < 4)
+    assert {schedule.obstacle for schedule in schedules} == {None}
 
 
 @pytest.mark.lowering

@@ -112,7 +112,7 @@ def ignores_edges(a, b, schedule):
 def test_no_ragged_result_leaves_by_a_copy_that_ignores_edges(n, out_dtype, config):
     a, b, schedule, _ = with_exact_rows(n, out_dtype, config)
     assert ignores_edges(a, b, schedule)
-    with pytest.raises(ValueError, match=rf"6 × {n} .* Use (swap=False|a larger block_n)"):
+    with pytest.raises(ValueError, match=rf"6 × {n} .* Leave the config out"):
         dispatch.choose(schedule.problem, dispatch.Request(config=config), hardware.H100)
     assert not ignores_edges(*with_exact_rows(n, out_dtype)[:3])
 
