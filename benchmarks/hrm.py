@@ -8,6 +8,7 @@ python -m benchmarks.hrm --checkpoint=run --data=sudoku9               # puzzles
 from collections.abc import Sequence
 from typing import get_args
 
+import jax
 from absl import app, flags
 
 import hrm
@@ -31,6 +32,8 @@ _OUT = flags.DEFINE_string("out", None, "Where to write the results as JSON.")
 def _time_steps() -> None:
     sizes = {"seq_len": _SEQ_LEN.value, "vocab_size": _VOCAB_SIZE.value}
     config = hrm.Config(**{**PRESETS[_PRESET.value].config, **sizes})
+    if _BATCH_SIZE.value is None and jax.default_backend() == "cpu":
+        raise ValueError("The default batch of 384 is for a GPU. On a CPU, try --batch_size=2.")
     totals, kernels = hrm_steps.benchmark(
         config, _BATCH_SIZE.value or 384, _ROUTINGS.value, _KERNELS.value
     )
@@ -46,6 +49,8 @@ def _time_solving() -> None:
         raise ValueError(
             f"Got --checkpoint={_CHECKPOINT.value} and --data={_DATA.value}. Give both, or neither."
         )
+    if ignored := [f"--{flag.name}" for flag in (_PRESET, _SEQ_LEN, _VOCAB_SIZE) if flag.present]:
+        raise ValueError(f"Got {ignored[0]}, but the checkpoint decides the model. Leave it out.")
     checkpoint, dataset = hrm.load_checkpoint(_CHECKPOINT.value), data.load(_DATA.value, "test")
     checkpoint.check_reads(dataset.description)
     puzzles = next(dataset.test_batches(min(_PUZZLES.value, len(dataset))))
@@ -55,6 +60,8 @@ def _time_solving() -> None:
 
 def main(argv: Sequence[str]) -> None:
     with report.one_line_errors(argv, _OUT.value):
+        if not _ROUTINGS.value:
+            raise ValueError("Got an empty --routings. Name any of split, L and H.")
         if _CHECKPOINT.value or _DATA.value:
             _time_solving()
         else:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import hrm
 from benchmarks import report, timing
@@ -13,6 +14,8 @@ from hrm import inference, losses
 from hrm.act import Batch
 from hrm.checkpoint import Checkpoint
 from hrm.inference import Prediction, Scores
+from hrm.memory import Plan
+from hrm.weights import Params
 
 _TOLERANCE = 0.02  # Another order of sums moves a few puzzles across the halting threshold.
 
@@ -35,7 +38,7 @@ def benchmark(
             "first halt": functools.partial(predict, True, plan),
             "all steps": functools.partial(predict, False, plan),
         }
-        in_lockstep = inference.deliberate(params, config, plan, *arrays)
+        in_lockstep = _in_lockstep(params, config, plan, arrays, batch_size)
         scores = {name: _scores(call(), puzzles) for name, call in calls.items()}
         for (name, found), expected in zip(scores.items(), in_lockstep, strict=True):
             _check(f"{routing}, {name}", found, _scores(expected, puzzles))
@@ -44,13 +47,23 @@ def benchmark(
                 "routing": routing,
                 "answer_at": name,
                 "puzzles": count,
-                "exact_accuracy": scores[name].exact_accuracy,
+                "exact_percent": 100 * scores[name].exact_accuracy,
                 "mean_steps": scores[name].steps,
                 "puzzles_per_s": count / microseconds * 1e6,
             }
             for name, microseconds in timing.measure(calls, rounds=5).items()
         ]
     return rows
+
+
+def _in_lockstep(
+    params: Params, config: hrm.Config, plan: Plan, arrays: Sequence[np.ndarray], batch_size: int
+) -> tuple[Prediction, Prediction]:
+    batches = [
+        inference.deliberate(params, config, plan, *(x[i : i + batch_size] for x in arrays))
+        for i in range(0, len(arrays[0]), batch_size)
+    ]
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *batches)
 
 
 def _scores(answer: Prediction, puzzles: Batch) -> Scores:

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from tqdm import tqdm
 
 import flyte_jax as fj
 import hrm
@@ -95,7 +96,7 @@ def _contenders(
     batch = jax.device_put({"inputs": inputs, "labels": labels, "puzzle_identifiers": ids})
 
     flytes, contenders = hrm.init(jax.random.key(0), config, "flyte24"), {}
-    for name, plan in plans.items():
+    for name, plan in tqdm(plans.items(), "Compiling", leave=False):
         jax.clear_caches()  # Or a later first step would reuse what an earlier one traced.
         is_plain = name == _BASELINE
         recipe = hrm.Recipe(10**6, batch_size, weight_format="float32" if is_plain else "flyte24")

@@ -56,6 +56,8 @@ def predict(
 ) -> Prediction:
     """Answers any number of puzzles, and computes no further on one that has halted.
 
+    It compiles for each number of puzzles, and does not divide them over devices.
+
     Args:
       params: The weights.
       config: The model.
@@ -70,12 +72,12 @@ def predict(
     model.check_shapes(config, tokens, ids)
     _check_range("inputs", inputs, "vocab_size", config)
     _check_range("puzzle_identifiers", puzzle_identifiers, "num_puzzle_identifiers", config)
-    if not isinstance(batch_size, int) or batch_size < 1:
+    if not isinstance(batch_size, int | np.integer) or batch_size < 1:
         raise ValueError(f"Got {batch_size=}. Use a whole number, at least 1.")
-    if not (width := min(batch_size, len(tokens))):
+    if not (width := min(int(batch_size), len(tokens))):
         return _blank(config, 0)
     plan = plan or model.default_plan(config, width)
-    return _work_through(params, config, plan, width, tokens, ids, early_exit)
+    return _work_through(params, config, plan, width, tokens, ids, bool(early_exit))
 
 
 def evaluate(

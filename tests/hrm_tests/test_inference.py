@@ -6,7 +6,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import hrm
@@ -53,7 +53,7 @@ def exam():
     return exam
 
 
-@pytest.mark.parametrize("batch_size", [1, 7, 128])
+@pytest.mark.parametrize("batch_size", [1, np.int64(7), 128])
 def test_each_puzzle_answers_at_its_first_halt_or_after_all_steps(exam, batch_size):
     for early_exit, steps in (True, exam.first_halt), (False, np.full(COUNT, 3)):
         answer = hrm.predict(exam.params, CONFIG, *exam.puzzles, early_exit, batch_size=batch_size)
@@ -75,10 +75,15 @@ def test_a_halted_puzzle_costs_nothing_more(exam, monkeypatch):
     assert needed <= sum(rows) <= needed + idle_at_the_end < in_lockstep
 
 
-def test_sharded_puzzles_under_jit(exam):
-    rows = NamedSharding(Mesh(jax.devices("cpu")[:4], ("data",)), P("data"))
-    predict = jax.jit(lambda params, *puzzles: hrm.predict(params, CONFIG, *puzzles, batch_size=8))
-    answer = predict(jax.device_get(exam.params), *jax.device_put(exam.puzzles, rows))
+def test_shard_map_divides_the_puzzles_over_devices(exam):
+    mesh, rows = Mesh(jax.devices("cpu")[:4], ("data",)), P("data")
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(P(), rows, rows), out_specs=rows, check_vma=False)
+    def predict(params, *puzzles):
+        return hrm.predict(params, CONFIG, *puzzles, batch_size=8)
+
+    answer = predict(jax.device_get(exam.params), *exam.puzzles)
     chex.assert_trees_all_close(tuple(answer), exam.answers(exam.first_halt), atol=1e-4)
 
 
