@@ -23,12 +23,9 @@ _TOLERANCE = 0.02  # Another order of sums moves a few puzzles across the haltin
 def benchmark(
     checkpoint: Checkpoint, puzzles: Batch, batch_size: int, routings: Sequence[Any]
 ) -> list[report.Row]:
-    """Returns a row for each routing. Its scores are first checked against those of `eval`."""
-    params, config, count = (
-        jax.device_put(checkpoint.params),
-        checkpoint.config,
-        len(puzzles["inputs"]),
-    )
+    """Returns two rows for each routing, once `predict` has scored as a run in lockstep does."""
+    params, config = jax.device_put(checkpoint.params), checkpoint.config
+    count = len(puzzles["inputs"])
     arrays = puzzles["inputs"], puzzles["puzzle_identifiers"]
     rows: list[report.Row] = []
     for routing in routings:

@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from hrm.data import IGNORED
 from hrm.model import Outputs
-
-IGNORED = -100  # The label of a position that is not scored, as in a dataset's batches.
 
 Sums = dict[str, jax.Array]
 

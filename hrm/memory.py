@@ -112,11 +112,9 @@ class MemoryTierManager:
             raise ValueError(f"Unknown {routing=}. Use one of {', '.join(get_args(Routing))}.")
         launch.check_implementation(implementation)
         dtype, rows = jnp.dtype(workload.dtype), workload.rows
-        if (
-            dtype not in (jnp.bfloat16, jnp.float32)
-            or min(workload[:3]) < 1
-            or min(workload[4:]) < 0
-        ):
+        sizes = rows, workload.hidden, workload.intermediate
+        trips = workload.l_blocks, workload.h_blocks, workload.handovers
+        if dtype not in (jnp.bfloat16, jnp.float32) or min(sizes) < 1 or min(trips) < 0:
             raise ValueError(f"Got {workload}. Use positive sizes, and bfloat16 or float32.")
         norm = rms_norm.operations(workload.hidden, dtype)
         gate = swiglu.operations(workload.intermediate, dtype)

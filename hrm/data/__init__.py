@@ -2,7 +2,7 @@
 
 from hrm.data._augment import augment_sudoku
 from hrm.data._build import build
-from hrm.data._dataset import Dataset
+from hrm.data._dataset import IGNORED, Dataset
 from hrm.data._description import Description
 from hrm.data._directory import load, splits
 from hrm.data._reader import read_sudoku
@@ -16,6 +16,7 @@ from hrm.data._sudoku import (
 )
 
 __all__ = [
+    "IGNORED",
     "Dataset",
     "Description",
     "Puzzle",

@@ -9,7 +9,7 @@ import numpy as np
 
 from hrm.data._description import Description
 
-IGNORED = -100
+IGNORED = -100  # The label of a position that is not scored.
 
 Batch = dict[str, np.ndarray]
 

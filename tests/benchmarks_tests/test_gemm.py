@@ -1,8 +1,6 @@
 """The benchmark of products, run as a user runs it."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -15,11 +13,7 @@ import flyte_jax as fj
 from benchmarks import weights
 from benchmarks.cases import Case
 from benchmarks.compare import Contender, compare
-
-
-def benchmark(*flags):
-    command = [sys.executable, "-m", "benchmarks.gemm", *flags]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+from tests.benchmarks_tests.binaries import benchmark
 
 
 @pytest.fixture
@@ -31,7 +25,7 @@ def model(tmp_path):
 
 
 def test_it_runs_on_the_matrices_of_a_model(model, tmp_path):
-    run = benchmark(f"--weights={model}", "--rows=32", f"--out={tmp_path}/new/out.json")
+    run = benchmark("gemm", f"--weights={model}", "--rows=32", f"--out={tmp_path}/new/out.json")
     assert run.returncode == 0, run.stderr
     results = json.loads((tmp_path / "new" / "out.json").read_text())
     assert results["jax"] == jax.__version__
@@ -45,7 +39,7 @@ def test_it_runs_on_the_matrices_of_a_model(model, tmp_path):
 
 
 def test_a_mistake_gets_a_message_and_no_traceback():
-    run = benchmark("--cases=16x16")
+    run = benchmark("gemm", "--cases=16x16")
     assert run.returncode == 1
     assert "'16x16' is not a product" in run.stderr
     assert "Traceback" not in run.stderr

@@ -1,9 +1,6 @@
 """The benchmark of the HRM reports every contender, and times no wrong result."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +11,15 @@ import hrm
 from benchmarks import hrm_solving, hrm_steps, timing
 from hrm import memory
 from hrm.checkpoint import Checkpoint
+from tests.benchmarks_tests.binaries import benchmark
 from tests.hrm_tests import models
 from tests.hrm_tests.models import CONFIG, random_batch, random_weights
-
-ROOT = Path(__file__).parents[2]
-
-
-def benchmark(*flags):
-    command = [sys.executable, "-m", "benchmarks.hrm", *flags]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
 @pytest.mark.slow
 def test_steps_are_timed_beside_plain_xla(tmp_path):
     flags = "--preset=tiny", "--seq_len=16", "--batch_size=2", "--routings=split", "--kernels=2"
-    run = benchmark(*flags, f"--out={tmp_path}/hrm.json")
+    run = benchmark("hrm", *flags, f"--out={tmp_path}/hrm.json")
     assert run.returncode == 0, run.stderr
     plain, split, *kernels = json.loads((tmp_path / "hrm.json").read_text())["rows"]
     assert [row["contender"] for row in kernels] == ["plain XLA"] * 2 + ["split"] * 2
@@ -73,6 +64,6 @@ def test_the_profile_names_kernels_and_not_the_loops_around_them():
 
 
 def test_a_mistake_gets_a_message_and_no_traceback():
-    run = benchmark("--checkpoint=run")
+    run = benchmark("hrm", "--checkpoint=run")
     assert (run.returncode, run.stderr.splitlines()[-1][:6]) == (1, "error:")
     assert "Give both" in run.stderr
