@@ -4,6 +4,7 @@ Steps are numbered over the whole life of a program, so the ring stays full from
 the next. Pallas's own pipeline has no place for a warpgroup between the loader and the readers.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,16 +14,23 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.program import PEERS
 from pallas_kernels.tiers import Block
 
 Ref = Any  # Pallas has no one type for refs and their views.
 Index = int | jax.Array
 
 
-def block_spec(block: Block, index_map: Callable[..., tuple[Index, ...]]) -> plgpu.BlockSpec:
-    """Describes the copy of `block` from a stack of matrices in HBM."""
+def block_spec(
+    block: Block, index_map: Callable[..., tuple[Index, ...]], shared: bool = False
+) -> plgpu.BlockSpec:
+    """Describes the copy of `block` from a stack of matrices in HBM, to all peers if `shared`."""
     return plgpu.BlockSpec(
-        (None, *block.shape), index_map, transforms=_transforms(block), memory_space=plgpu.SMEM
+        (None, *block.shape),
+        index_map,
+        transforms=_transforms(block),
+        memory_space=plgpu.SMEM,
+        collective_axes=(PEERS,) if shared else None,
     )
 
 
@@ -57,12 +65,17 @@ class Ring(NamedTuple):
     freed: Ref
 
     @classmethod
-    def types(cls, blocks: Sequence[Block], slots: int, readers: int, by_tma: bool) -> Self:
-        """Returns the scratch types of a ring that `fetch` fills, or else `claim` and `publish`."""
+    def types(
+        cls, blocks: Sequence[Block], slots: int, readers: int, by_tma: bool, peers: int = 1
+    ) -> Self:
+        """Returns the scratch types of a ring that `fetch` fills, or else `claim` and `publish`.
+
+        Peers write to each other's slots, so a slot is free only when it is in all of them.
+        """
         writers = sum(block.panels for block in blocks) if by_tma else 1
-        filled, freed = (
-            plgpu.Barrier(num_arrivals=n, num_barriers=slots) for n in (writers, readers)
-        )
+        shared = functools.partial(plgpu.ClusterBarrier, collective_axes=(PEERS,))
+        filled = plgpu.Barrier(num_arrivals=writers, num_barriers=slots)
+        freed = (shared if peers > 1 else plgpu.Barrier)(num_arrivals=readers, num_barriers=slots)
         return cls([buffer(block, slots) for block in blocks], filled, freed)
 
     @property
@@ -89,10 +102,12 @@ class Ring(NamedTuple):
         for source, spec, block in zip(sources, specs, self.claim(step), strict=True):
             assert spec.index_map is not None
             matrix, i, j = spec.index_map(*indices)
-            panels, rows, width = block.shape
+            (panels, rows, width), axes = block.shape, PEERS if spec.collective_axes else None
             for panel in range(panels):
                 part = matrix, pl.ds(i * rows, rows), pl.ds((j * panels + panel) * width, width)
-                plgpu.copy_gmem_to_smem(source.at[part], block.at[panel], filled)
+                plgpu.copy_gmem_to_smem(
+                    source.at[part], block.at[panel], filled, collective_axes=axes
+                )
 
     def drain(self, steps: jax.Array) -> None:
         """Waits for the last releases, so that no barrier ends with a phase unobserved."""

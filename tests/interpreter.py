@@ -1,6 +1,7 @@
 """Runs kernels on the CPU. A GPU kernel with a data race fails."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import jax
@@ -23,6 +24,8 @@ def as_gpu():
     with contextlib.ExitStack() as stack:
         copy_out = _with_predicate(gpu_callbacks.copy_smem_to_gmem)
         stack.enter_context(mock.patch.object(gpu_callbacks, "copy_smem_to_gmem", copy_out))
+        get = _with_peers(gpu_callbacks)
+        stack.enter_context(mock.patch.object(gpu_callbacks, "call_get", get))
         if jax.__version_info__[:2] == (0, 11):
             wgmma = gpu_callbacks.fail_on_exception(_with_registers(gpu_callbacks))
             stack.enter_context(mock.patch.object(gpu_callbacks, "wgmma", wgmma))
@@ -43,6 +46,25 @@ def _with_predicate(copy_out):
         return copy_out(predicate=None, **call) if wanted else call["token"]
 
     return copy
+
+
+def _with_peers(callbacks):
+    """The interpreter cannot read a peer's SMEM, whose keys differ from one's own in the block."""
+    from jax._src.pallas.mosaic_gpu.core import ClusterRefTransform
+
+    call_get = callbacks.call_get
+    fields = [field.name for field in dataclasses.fields(callbacks.HostAllocationKey)]
+
+    def get(*, allocation_key_as_array, transforms, **call):
+        key, own = allocation_key_as_array, []
+        for transform in transforms:
+            if isinstance(transform, ClusterRefTransform):
+                key = key.at[fields.index("block_id")].set(transform.idxs[0])
+            else:
+                own.append(transform)
+        return call_get(allocation_key_as_array=key, transforms=tuple(own), **call)
+
+    return get
 
 
 def _with_registers(callbacks):

@@ -61,12 +61,24 @@ class Side:
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A config applied to a problem."""
+    """A config applied to a problem.
+
+    Attributes:
+      parts: How many tiles an epilogue needs together. They have the same rows, one lies in each
+        of as many equal runs of columns, and one program makes them in turn.
+      peers: How many programs make tiles side by side, and get each left block from one read.
+      has_addend: Whether the epilogue reads a bfloat16 matrix of the product's shape.
+      backwards: Whether the last tiles come first.
+    """
 
     problem: Problem
     config: Config
     left: Side
     right: Side
+    parts: int = 1
+    peers: int = 1
+    has_addend: bool = False
+    backwards: bool = False
 
     @classmethod
     def of(cls, problem: Problem, config: Config) -> Self:
@@ -89,12 +101,22 @@ class Schedule:
         return cdiv(self.problem.k, self.config.block_k * self.splits)
 
     @property
+    def addend_steps(self) -> int:
+        """Steps that follow them, each with two pieces of the addend in the shape of a left block.
+
+        A ring of its own would cost the operands a stage.
+        """
+        return self.has_addend * self.right.block // (2 * self.config.block_k)
+
+    @property
     def grid(self) -> tuple[int, int]:
-        """Tiles in one matrix of the result."""
-        return cdiv(self.left.size, self.left.block), cdiv(self.right.size, self.right.block)
+        """Tasks in one matrix of the result. Each has a tile for every part and peer."""
+        columns = cdiv(self.right.size, self.parts * self.peers * self.right.block)
+        return cdiv(self.left.size, self.left.block), columns
 
     @property
     def tiles(self) -> int:
+        """In the first part and for the first peer, which makes it the number of tasks."""
         return self.splits * self.problem.batch * self.grid[0] * self.grid[1]
 
     @property
@@ -142,9 +164,15 @@ class Schedule:
         return [self._for_wgmma(self.right)] * made
 
     @property
+    def mailbox_block(self) -> Block:
+        """A number for each row of each band, which a peer can read."""
+        return Block((self.consumers, self.register_block[0]), FLOAT32, self.register_block[0])
+
+    @property
     def outbox_block(self) -> Block:
         """The piece in which a consumer sends its result."""
-        columns = min(self.right.block, _OUTBOX_COLUMNS)
+        # An epilogue over several parts leaves the tensor cores idle as it stores, so it hurries.
+        columns = min(self.right.block, _OUTBOX_COLUMNS * min(self.parts, 2))
         if self.config.swap:
             return Block((columns, WGMMA_ROWS), self.out_dtype, WGMMA_ROWS)
         swizzled = columns * self.out_dtype.itemsize >= 32
@@ -188,14 +216,13 @@ class Schedule:
         return padded(self.left, self.left_blocks), padded(self.right, self.right_blocks)
 
     @property
-    def overruns(self) -> bool:
-        """Whether a ragged tile would be written past the end of its matrix.
-
-        Mosaic sends a piece that is contiguous in HBM as one run of bytes, and does not clip it.
-        """
-        piece, columns = self.outbox_block, round_up(self.problem.n, 16 // self.out_dtype.itemsize)
-        is_contiguous = columns == piece.shape[1] and not piece.swizzled
-        return is_contiguous and self.problem.m % self.config.block_m != 0
+    def out_columns(self) -> int:
+        """The length that the rows of the result must have for TMA."""
+        unit = 16 // self.out_dtype.itemsize
+        columns, piece = round_up(self.problem.n, unit), self.outbox_block
+        # Mosaic sends a piece that is contiguous in HBM as one run of bytes, which is not clipped
+        # at the edges of its matrix and would overwrite the next.
+        return columns + unit if columns == piece.shape[1] and not piece.swizzled else columns
 
     # The budgets.
 
@@ -205,13 +232,19 @@ class Schedule:
         buffers += [(STAGING_SLOTS, block) for block in self.staging_blocks]
         buffers += [(self.consumers * OUTBOX_SLOTS, self.outbox_block)]
         slots = self.config.stages + STAGING_SLOTS * self.right.converts
+        if self.peers > 1:
+            return tiers.footprint([*buffers, (1, self.mailbox_block)], 2 * slots + self.consumers)
         return tiers.footprint(buffers, barriers=2 * slots)
 
     @property
     def accumulator_registers(self) -> int:
-        """A thread's: for the leading product and, with more passes, its total and cross terms."""
+        """A thread's: for the leading product and, with more passes, its total and cross terms.
+
+        Earlier parts wait in bfloat16.
+        """
         rows, columns = self.register_block
-        return rows * columns // 128 * (1 if self.problem.passes == 1 else 3)
+        band = rows * columns // 128
+        return band * (1 if self.problem.passes == 1 else 3) + (self.parts - 1) * band // 2
 
     @property
     def trades_registers(self) -> bool:
@@ -220,10 +253,10 @@ class Schedule:
 
     @property
     def registers(self) -> tuple[int, int, int]:
-        """For a thread of the loader, of the converter and of a consumer, after trading."""
+        """For a thread of a consumer, of the loader and of the converter, after trading."""
         loader, converter = 24, 40 * self.right.converts
         rest = self._equal_share * self.warpgroups - loader - converter
-        return loader, converter, min(240, rest // self.consumers // 8 * 8)
+        return min(240, rest // self.consumers // 8 * 8), loader, converter
 
     @property
     def _equal_share(self) -> int:
@@ -241,10 +274,5 @@ class Schedule:
             return (
                 f"its sums need {self.accumulator_registers} registers a thread, and "
                 f"{_ACCUMULATOR_REGISTERS} are free. Use a smaller block_m or block_n"
-            )
-        if self.overruns:
-            return (
-                f"a result of {self.problem.m} × {self.problem.n} would leave by copies that "
-                "run past its end. Leave the config out, or tune one for this shape"
             )
         return None

@@ -91,7 +91,7 @@ def left_terms(schedule: Schedule, planes: Sequence[Ref], row: Index, k: int) ->
 def multiply(
     schedule: Schedule, main: Ref, cross: Ref, left: Sequence[Ref], right: Sequence[Ref], row: Index
 ) -> None:
-    """Adds one step's products to a consumer's accumulators, and waits for them."""
+    """Starts to add one step's products to a consumer's accumulators."""
     for k in range(0, schedule.config.block_k, schedule.depth):
         b_hi, *b_residual = (right_view(schedule, term, k) for term in right)
         a_hi, *a_residual = left_terms(schedule, left, row, k)
@@ -102,7 +102,6 @@ def multiply(
             plgpu.wgmma(cross, term, b_hi)
     if schedule.left.converts:
         plgpu.commit_smem()  # Orders the loads into registers before TMA refills the slot.
-    plgpu.wgmma_wait(0)
 
 
 def store(

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import bits, hardware
-from pallas_kernels.gemm import dispatch, tuning
+from pallas_kernels import bits
 from pallas_kernels.gemm.config import K_BLOCKS, LEFT_BLOCKS, RIGHT_BLOCKS, STRATEGIES, Config
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Matrix, Problem
 from pallas_kernels.gemm.schedule import Schedule
@@ -94,44 +93,25 @@ EXACT_ROWS = [
 ]
 
 
-def with_exact_rows(n, out_dtype, config=None):
-    """Returns a batch of ragged products. The default config is the heuristic's."""
+def with_exact_rows(n, out_dtype, config):
     (a, x), (b, y) = matrix((3, 6, 100), "flyte24", False), matrix((3, 100, n), "flyte24", False)
-    problem = Problem.of(a, b, out_dtype)
-    return a, b, Schedule.of(problem, config or tuning.guess(problem, hardware.H100)), x @ y
-
-
-def ignores_edges(a, b, schedule):
-    text = gemm(schedule).trace(a, b).lower(lowering_platforms=("cuda",)).as_text()
-    assert "flyte_gemm" in text
-    return "cp.async.bulk.global.shared" in text
+    return a, b, Schedule.of(Problem.of(a, b, out_dtype), config), x @ y
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize(("n", "out_dtype", "config"), EXACT_ROWS)
-def test_no_ragged_result_leaves_by_a_copy_that_ignores_edges(n, out_dtype, config):
-    a, b, schedule, _ = with_exact_rows(n, out_dtype, config)
-    assert ignores_edges(a, b, schedule)
-    with pytest.raises(ValueError, match=rf"6 × {n} .* Leave the config out"):
-        dispatch.choose(schedule.problem, dispatch.Request(config=config), hardware.H100)
-    assert not ignores_edges(*with_exact_rows(n, out_dtype)[:3])
-
-
-@pytest.mark.parametrize(("n", "out_dtype", "config"), EXACT_ROWS)
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_every_strategy_has_configs_that_do_not_overrun(n, out_dtype, config, strategy):
-    schedule = with_exact_rows(n, out_dtype, config)[2]
-    assert schedule.overruns
-    others = list(tuning.candidates(schedule.problem, hardware.H100, strategy))
-    assert others
-    assert not any(other.overruns for other in others)
+@pytest.mark.parametrize("case", EXACT_ROWS)
+def test_no_result_leaves_by_a_copy_that_ignores_edges(case):
+    a, b, schedule, _ = with_exact_rows(*case)
+    text = gemm(schedule).trace(a, b).lower(lowering_platforms=("cuda",)).as_text()
+    assert "flyte_gemm" in text
+    assert "cp.async.bulk.global.shared" not in text
 
 
 @pytest.mark.parametrize("backend", [GPU, INTERPRETER])
-@pytest.mark.parametrize(("n", "out_dtype"), [case[:2] for case in EXACT_ROWS[::3]])
-def test_a_ragged_tile_leaves_its_neighbours_alone(backend, n, out_dtype):
+@pytest.mark.parametrize("case", EXACT_ROWS)
+def test_a_ragged_tile_leaves_its_neighbours_alone(backend, case):
     with running(backend):
-        check(*with_exact_rows(n, out_dtype))
+        check(*with_exact_rows(*case))
 
 
 @pytest.mark.parametrize("backend", [GPU, INTERPRETER])
