@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, get_args
 import jax
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 T = TypeVar("T")
 
@@ -70,3 +70,4 @@ _insist_p.def_impl(_evaluate)
 _insist_p.def_abstract_eval(lambda x, **_: x)
 mlir.register_lowering(_insist_p, _check_platform)
 batching.defvectorized(_insist_p)
+ad.defjvp(_insist_p, lambda tangent, x, **_: tangent)

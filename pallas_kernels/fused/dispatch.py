@@ -32,9 +32,13 @@ def route(
     x: jax.Array,
 ) -> Route:
     """Checks what the caller has named for `ops`, of which `x` is an operand."""
+    return Route(choose(implementation, x), resolve(ops, tier))
+
+
+def choose(implementation: Implementation | None, x: jax.Array) -> Implementation | None:
+    """Returns the implementation of a `Route` for an operation on `x`."""
     launch.check_implementation(implementation)
-    tiling, gpu = resolve(ops, tier), hardware.find_gpu()
-    mesh = jax.typeof(x).sharding.mesh
+    gpu, mesh = hardware.find_gpu(), jax.typeof(x).sharding.mesh
     obstacle = None
     if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes) or mesh.explicit_axes:
         obstacle = "on a mesh, the kernels must be called inside shard_map"
@@ -42,7 +46,7 @@ def route(
         obstacle = hardware.mosaic_gpu_obstacle(gpu or (hardware.H100 if implementation else None))
     if obstacle and implementation in ("mosaic_gpu", "mosaic_tpu"):
         raise launch.cannot_run(implementation, obstacle)
-    return Route("xla" if obstacle else implementation, tiling)
+    return "xla" if obstacle else implementation
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -55,7 +59,9 @@ def apply(op: RowOp, route: Route, *arrays: jax.Array) -> list[jax.Array]:
         ]
         return launch.vary_alike(empty, like=arrays)
     if route.implementation == "xla":
-        return op.on_whole_rows(arrays)
+        # Left free, XLA skips the rounding, and moves float32 through a chain of these operations.
+        outputs = op.on_whole_rows(arrays)
+        return [lax.optimization_barrier(y) if y.dtype == jnp.bfloat16 else y for y in outputs]
 
     kernel = jax.custom_batching.custom_vmap(lambda arrays: _on_kernel(op, route, arrays))
 

@@ -1,0 +1,86 @@
+"""RoPE, the split into heads and unmasked attention, on the packed QKV and at any length."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import hardware, launch
+from pallas_kernels.block.attention_schedule import HEAD_SIZE, AttentionSchedule, padded_length
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedAttention:
+    """Attention with heads of `HEAD_SIZE` features.
+
+    Attributes:
+      stages: The steps that each ring holds.
+      theta: The base of the rotary frequencies, or None to rotate nothing.
+    """
+
+    stages: int
+    theta: float | None = None
+
+    def __call__(self, qkv: jax.Array) -> jax.Array:
+        """Takes bfloat16 (batch, positions, 3 × width): all queries, all keys, and all values."""
+        return _attend(self, qkv)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    op: FusedAttention, outputs: tuple[jax.ShapeDtypeStruct, ...], qkv: jax.Array, *rest: jax.Array
+) -> list[jax.Array]:
+    """Launches the forward kernel or, given the `rest` of its inputs, the backward one."""
+    # Imported here, because Pallas takes a second to import.
+    from pallas_kernels import program
+    from pallas_kernels.block import attention_kernels, attention_pipeline, rope
+
+    batch, heads, padded = _per_row(qkv).shape
+    schedule = AttentionSchedule(qkv.shape[1], op.stages, is_backward=bool(rest))
+    tasks = attention_pipeline.count_tasks(schedule, batch, heads)
+    kernel = attention_kernels.backward if rest else attention_kernels.forward
+    results = program.run(
+        "flyte_attention_backward" if rest else "flyte_attention",
+        functools.partial(kernel, schedule),
+        inputs=(qkv, op.theta and jnp.asarray(rope.table(padded, op.theta)), *rest),
+        outputs=outputs,
+        scratch=attention_pipeline.Scratch.types(schedule),
+        programs=program.fewest(tasks, (hardware.find_gpu() or hardware.H100).cores),
+        warpgroups=schedule.consumers + 2,
+    )
+    return launch.vary_alike(results, like=[qkv])
+
+
+def _per_row(qkv: jax.Array) -> jax.ShapeDtypeStruct:
+    """The type of a statistic of each query."""
+    batch, positions, width = qkv.shape
+    shape = batch, width // (3 * HEAD_SIZE), padded_length(positions)
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _packed(qkv: jax.Array, parts: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*qkv.shape[:2], qkv.shape[2] // 3 * parts), qkv.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(op: FusedAttention, qkv: jax.Array) -> jax.Array:
+    return _run(op, (_packed(qkv, 1),), qkv)[0]
+
+
+def _forward(op: FusedAttention, qkv: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    out, log_totals = _run(op, (_packed(qkv, 1), _per_row(qkv)), qkv)
+    return out, (qkv, out, log_totals)
+
+
+def _backward(
+    op: FusedAttention, saved: tuple[jax.Array, ...], g: jax.Array
+) -> tuple[jax.Array, ...]:
+    qkv, out, log_totals = saved
+    terms = (g.astype(jnp.float32) * out.astype(jnp.float32)).reshape(*g.shape[:2], -1, HEAD_SIZE)
+    padding = (0, 0), (0, 0), (0, log_totals.shape[2] - g.shape[1])
+    alongs = jnp.pad(terms.sum(axis=3).swapaxes(1, 2), padding)
+    return tuple(_run(op, (_packed(qkv, 3),), qkv, g, log_totals, alongs))
+
+
+_attend.defvjp(_forward, _backward)

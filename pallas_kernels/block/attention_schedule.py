@@ -1,0 +1,92 @@
+"""How attention is cut into blocks, and what those take on chip.
+
+A task is one head of one sequence, for a block of its own rows. The rows that those meet stream by.
+"""
+
+import dataclasses
+
+from pallas_kernels import tiers
+from pallas_kernels.gemm.problem import BFLOAT16
+from pallas_kernels.gemm.schedule import WGMMA_ROWS
+from pallas_kernels.tiers import Block, cdiv, round_up
+
+HEAD_SIZE = 64  # A head's row is then one swizzled strip.
+STAGES = 2, 1  # The preferred number, and its spill.
+
+_STRIP = 32  # `wgmma` contracts over whole strips, and 82 positions waste less of 96 than of 128.
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSchedule:
+    """The forward or the backward kernel for sequences of one length, with `stages` in a ring."""
+
+    positions: int
+    stages: int
+    is_backward: bool
+
+    @property
+    def consumers(self) -> int:
+        """A third shares the cost of streaming long sequences, where the registers allow it."""
+        return 2 if self.is_backward or self.positions <= 2 * WGMMA_ROWS else 3
+
+    @property
+    def registers(self) -> tuple[int, int, int]:
+        """For a thread of a consumer, of the loader and of the converter."""
+        return (208, 24, 72) if self.consumers == 2 else (128, 24, 72)
+
+    @property
+    def own_rows(self) -> int:
+        return self.consumers * WGMMA_ROWS
+
+    @property
+    def blocks(self) -> int:
+        """Of own rows, in a sequence."""
+        return cdiv(self.positions, self.own_rows)
+
+    @property
+    def span(self) -> int:
+        """The streamed rows in one step: all, if registers can hold their scores."""
+        return round_up(self.positions, _STRIP) if self.positions <= 96 else 64
+
+    @property
+    def steps(self) -> int:
+        return cdiv(self.positions, self.span)
+
+    @property
+    def slots(self) -> int:
+        """Of each ring of streamed rows. A stage is 128 of those."""
+        return self.stages * 128 // self.streamed_blocks[0].shape[0]
+
+    @property
+    def own_blocks(self) -> list[Block]:
+        return [_as_loaded(self.own_rows)] * (2 if self.is_backward else 1)
+
+    @property
+    def streamed_blocks(self) -> list[Block]:
+        return [_as_loaded(round_up(self.span, WGMMA_ROWS))] * 2
+
+    @property
+    def staging_blocks(self) -> list[Block]:
+        """The streamed blocks in tiles, which TMA can make only of a multiple of eight rows."""
+        return [dataclasses.replace(b, strip=_STRIP, tiled=True) for b in self.streamed_blocks]
+
+    @property
+    def outbox_block(self) -> Block:
+        return _as_loaded(WGMMA_ROWS)
+
+    @property
+    def smem_bytes(self) -> int:
+        buffers = [(self.stages, block) for block in self.own_blocks]
+        buffers += [(self.slots, block) for block in self.streamed_blocks + self.staging_blocks]
+        buffers += [(self.consumers, self.outbox_block)]
+        return tiers.footprint(buffers, barriers=2 * self.stages + 4 * self.slots)
+
+
+def padded_length(positions: int) -> int:
+    """Returns the rows that either kernel touches in an array which does not go through TMA."""
+    both_ways = (AttentionSchedule(positions, 1, is_backward) for is_backward in (False, True))
+    return max(round_up(positions, each.own_rows) for each in both_ways)
+
+
+def _as_loaded(rows: int) -> Block:
+    return Block((rows, HEAD_SIZE), BFLOAT16, HEAD_SIZE, swizzled=True)

@@ -1,0 +1,46 @@
+"""Rotary position embedding on a band of a head. Features j and j + half lie in the same thread."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.block.attention_schedule import HEAD_SIZE
+from pallas_kernels.gemm.schedule import WGMMA_ROWS
+from pallas_kernels.gemm.stages import WGMMA
+from pallas_kernels.ring import Index, Ref
+
+Angles = Sequence[jax.Array]  # Cosines and sines.
+
+_HALF = HEAD_SIZE // 2
+_STRIP = 8  # The columns that a warp loads at once. Stored apart, they are contiguous.
+
+
+def table(positions: int, theta: float) -> np.ndarray:
+    """Returns the cosines and the sines, each indexed [strip, position, column]."""
+    angles = np.outer(np.arange(positions), theta ** (-np.arange(_HALF) / _HALF))
+    strips = angles.reshape(positions, -1, _STRIP).swapaxes(0, 1)
+    return np.array([np.cos(strips), np.sin(strips)], np.float32)
+
+
+def load_angles(table: Ref | None, position: Index) -> Angles | None:
+    """Returns those of the band that starts at `position`, if the model has a table."""
+    if table is None:
+        return None
+
+    def strip(*index: int) -> jax.Array:
+        view = table.at[*index, pl.ds(position, WGMMA_ROWS)]
+        return plgpu.load(view, layout=WGMMA, optimized=False)
+
+    return [jnp.concatenate([strip(i, j) for j in range(table.shape[1])], axis=1) for i in (0, 1)]
+
+
+def rotate(x: jax.Array, angles: Angles | None, back: bool = False) -> jax.Array:
+    if angles is None:
+        return x
+    cos, sin = angles[0], -angles[1] if back else angles[1]
+    a, b = x[:, :_HALF].astype(jnp.float32), x[:, _HALF:].astype(jnp.float32)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=1).astype(x.dtype)

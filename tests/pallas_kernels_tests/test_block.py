@@ -1,0 +1,155 @@
+"""The kernels that fuse a block, and their gradients, against NumPy in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import Tier, hardware
+from pallas_kernels.block import products
+from pallas_kernels.block.attention import FusedAttention
+from pallas_kernels.block.attention_schedule import AttentionSchedule
+from pallas_kernels.fused.tiling import Tiling
+from tests.products import GPU, INTERPRETER, compilers_smem, context_of, error, operand, stored
+
+EPS = 0.25  # Large enough to show.
+TOLERANCE = 8e-3  # Each rounding to bfloat16 costs about 2e-3.
+
+
+@pytest.fixture(autouse=True)
+def few_cores(monkeypatch):
+    """So that each program's rings run on from task to task."""
+    monkeypatch.setattr(hardware, "find_gpu", lambda: hardware.Gpu("few", 2, is_hopper=True))
+
+
+def on(backend, *cases):
+    return [pytest.param(backend.values[0], *case, marks=backend.marks) for case in cases]
+
+
+def both_ways(function):
+    def run(g, *inputs):
+        result, pull_back = jax.vjp(function, *inputs)
+        return function(*inputs), result, *pull_back(g)
+
+    return jax.jit(run)
+
+
+def check(backend, function, oracle, operands, width):
+    """Checks the result without a gradient, the result with one, and every gradient."""
+    arrays, values = zip(*operands, strict=True)
+    g, g_values = operand((*arrays[0].shape[:-1], width), "bfloat16", seed=9)
+    with context_of(backend):
+        results = both_ways(function)(g, *arrays)
+    exact, *gradients = oracle(g_values, *values)
+    for result, expected in zip(results, [exact, exact, *gradients], strict=True):
+        assert result.dtype == jnp.bfloat16
+        assert error(result, expected) < TOLERANCE
+
+
+def gated(g, x, w):
+    gate, up = np.split(x @ w.T, 2, -1)
+    sigmoid = 1 / (1 + np.exp(-gate))
+    by_product = np.hstack([g * up * sigmoid * (1 + gate * (1 - sigmoid)), g * gate * sigmoid])
+    return gate * sigmoid * up, by_product @ w, by_product.T @ x
+
+
+def normed(g, x, w, residual):
+    h = x @ w.T + residual
+    rms = np.sqrt(np.mean(h * h, -1, keepdims=True) + EPS)
+    by_h = g / rms - h * np.mean(g * h, -1, keepdims=True) / rms**3
+    return h / rms, by_h @ w, by_h.T @ x, by_h
+
+
+def product(kind, rows, inputs, width, rung=0):
+    outputs = 2 * width if kind == "swiglu" else width
+    config = list(products.ladder(kind, outputs))[rung]
+    weight = stored(operand((outputs, inputs), "float32")[1] / np.sqrt(inputs), "bfloat16")
+    residuals = [operand((rows, width), "bfloat16", seed=1)] * (kind == "rms_norm")
+    operands = [operand((rows, inputs), "bfloat16"), weight, *residuals]
+    return products.FusedProduct(kind, config, Tiling(Tier.H), EPS), operands
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "rows", "inputs", "width", "rung"),
+    on(INTERPRETER, ("swiglu", 5, 128, 384, 0), ("rms_norm", 131, 192, 512, -1))
+    + on(
+        GPU,
+        *[("swiglu", 1001, 512, 1536, rung) for rung in (0, 2, -1)],
+        *[("rms_norm", 1001, 1536, 512, rung) for rung in (0, 1, -1)],
+        *[(kind, 82, 200, width, 0) for kind in ("swiglu", "rms_norm") for width in (128, 256)],
+        ("swiglu", 82, 64, 192, 0),
+        ("rms_norm", 82, 64, 512, 0),
+    ),
+)
+def test_fused_products(backend, kind, rows, inputs, width, rung):
+    function, operands = product(kind, rows, inputs, width, rung)
+    check(backend, function, gated if kind == "swiglu" else normed, operands, width)
+
+
+def attended(theta, g, qkv):
+    batch, positions, _ = qkv.shape
+    angles = np.arange(positions)[:, None] / theta ** (np.arange(32) / 32) if theta else 0
+
+    def turn(x, sign):
+        turned = (x[..., :32] + 1j * x[..., 32:]) * np.exp(sign * 1j * angles)
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    def pack(*parts):
+        return np.concatenate(parts, axis=1).swapaxes(1, 2).reshape(batch, positions, -1)
+
+    q, k, v = np.split(qkv.reshape(batch, positions, -1, 64).swapaxes(1, 2), 3, axis=1)
+    q, k, g = turn(q, 1), turn(k, 1), g.reshape(batch, positions, -1, 64).swapaxes(1, 2)
+    shares = np.exp(q @ k.mT / 8)
+    shares /= shares.sum(-1, keepdims=True)
+    by_shares = g @ v.mT
+    by_scores = shares * (by_shares - (shares * by_shares).sum(-1, keepdims=True)) / 8
+    by_q, by_k = turn(by_scores @ k, -1), turn(by_scores.mT @ q, -1)
+    return pack(shares @ v), pack(by_q, by_k, shares.mT @ g)
+
+
+@pytest.mark.parametrize(
+    ("backend", "batch", "positions", "heads", "theta", "stages"),
+    on(INTERPRETER, (1, 82, 3, 100.0, 2), (1, 130, 1, None, 1))
+    + on(
+        GPU,
+        *[(3, positions, 2, 1e4, 2) for positions in (2, 17, 64, 82, 96, 97, 128, 256, 901)],
+        (5, 82, 8, None, 1),
+        (2, 300, 1, 100.0, 1),
+    ),
+)
+def test_attention(backend, batch, positions, heads, theta, stages):
+    qkv = operand((batch, positions, 3 * 64 * heads), "bfloat16")
+
+    def oracle(*values):
+        return attended(theta, *values)
+
+    check(backend, FusedAttention(stages, theta), oracle, [qkv], 64 * heads)
+
+
+@pytest.mark.parametrize("backend", [GPU, INTERPRETER])
+def test_scores_far_below_those_of_the_padding_stay_finite(backend):
+    values = operand((1, 5, 192), "bfloat16")[1]
+    values[..., :64], values[..., 64:128] = 4, -4  # Every score is −128, and the padding's is 0.
+    g, g_values = operand((1, 5, 64), "bfloat16")
+    with context_of(backend):
+        result, _, gradient = both_ways(FusedAttention(2))(g, stored(values, "bfloat16")[0])
+    exact, exact_gradient = attended(None, g_values, values)
+    assert error(result, exact) < TOLERANCE
+    assert error(gradient, exact_gradient) < 3 * TOLERANCE  # The keys' sum cancels, at size 4.
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(("kind", "rung"), [("swiglu", 0), ("rms_norm", 0), ("rms_norm", -1)])
+def test_products_lower_with_the_predicted_smem(kind, rung):
+    function, operands = product(kind, 82, 128, 512, rung)
+    schedule = products.schedule(kind, function.config, 82, *operands[1][0].shape[::-1])
+    assert not schedule.obstacle
+    assert compilers_smem(function, *(x for x, _ in operands)) == [schedule.smem_bytes]
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(("positions", "stages"), [(82, 2), (901, 1)])
+def test_attention_lowers_with_the_predicted_smem(positions, stages):
+    gradient = jax.grad(lambda qkv: FusedAttention(stages, 1e4)(qkv).sum())
+    predicted = [AttentionSchedule(positions, stages, back).smem_bytes for back in (False, True)]
+    assert compilers_smem(gradient, jnp.ones((2, positions, 384), jnp.bfloat16)) == predicted
