@@ -44,7 +44,7 @@ class Config:
       forward_dtype: "bfloat16" reads the weights' bfloat16 view; "float32" reads all their bits.
       H_dtype: Overrides `forward_dtype` in the slow level.
       L_dtype: Overrides `forward_dtype` in the fast level.
-      cudnn_attention: Whether bfloat16 attention runs on cuDNN where the GPU allows it.
+      cudnn_attention: Whether bfloat16 attention may use our kernel or cuDNN, and not only XLA.
     """
 
     seq_len: int
@@ -120,3 +120,8 @@ class Config:
     def dtype(self, level: Level) -> np.dtype:
         """Returns the type of a level's state and activations."""
         return jnp.dtype({"L": self.L_dtype, "H": self.H_dtype}[level] or self.forward_dtype)
+
+
+def sizes_of(description: object) -> dict[str, Any]:
+    """Returns the fields of a `Config` that a dataset's description decides."""
+    return {name: getattr(description, name) for name in DATA_FIELDS}

@@ -1,5 +1,7 @@
 """The transformer block from which both levels are built."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,15 +9,21 @@ from jax import lax
 
 import flyte_jax as fj
 from hrm.config import Config
-from hrm.memory import LevelPlan
+from hrm.launches import LevelPlan
 from hrm.weights import Params, Weight
 from pallas_kernels import hardware
+from pallas_kernels.block.attention import FusedAttention
+from pallas_kernels.block.attention_schedule import HEAD_SIZE
+from pallas_kernels.block.products import FusedProduct
 
 
 def block(params: Params, config: Config, tier: LevelPlan, h: jax.Array) -> jax.Array:
     """Applies attention and then the MLP, each followed by a residual sum and a norm."""
-    h = tier.norm(_self_attention(params["self_attn"], config, h), h, config.rms_norm_eps)
-    return tier.norm(_mlp(params["mlp"], tier, h), h, config.rms_norm_eps)
+    attention, mlp = params["self_attn"], params["mlp"]
+    mixed = _self_attention(config, tier, linear(attention["qkv_proj"], h))
+    h = _project_and_norm(attention["o_proj"], config, tier, mixed, h)
+    gated = _project_and_gate(mlp["gate_up_proj"], tier, h)
+    return _project_and_norm(mlp["down_proj"], config, tier, gated, h)
 
 
 def multiply(x: jax.Array, w: Weight) -> jax.Array:
@@ -27,29 +35,49 @@ def linear(params: Params, x: jax.Array) -> jax.Array:
     return multiply(x, params["weight"].T)
 
 
-def _mlp(params: Params, tier: LevelPlan, h: jax.Array) -> jax.Array:
-    return linear(params["down_proj"], tier.swiglu(linear(params["gate_up_proj"], h)))
+def _project_and_gate(params: Params, tier: LevelPlan, x: jax.Array) -> jax.Array:
+    if tier.fusion.swiglu is None:
+        return tier.swiglu(linear(params, x))
+    fused = FusedProduct("swiglu", tier.fusion.swiglu, tier.swiglu_tiling)
+    return fused(x, params["weight"].astype(x.dtype))
 
 
-def _self_attention(params: Params, config: Config, h: jax.Array) -> jax.Array:
-    heads = linear(params["qkv_proj"], h).reshape(*h.shape[:2], -1, config.head_size)
-    q, k, v = jnp.split(heads, 3, axis=2)
-    if config.pos_encodings == "rope":
-        q, k = _rotate(q, config.rope_theta), _rotate(k, config.rope_theta)
-    if config.cudnn_attention and _suits_cudnn(q):
+def _project_and_norm(
+    params: Params, config: Config, tier: LevelPlan, x: jax.Array, residual: jax.Array
+) -> jax.Array:
+    if tier.fusion.norm is None:
+        return tier.norm(linear(params, x), residual, config.rms_norm_eps)
+    fused = FusedProduct("rms_norm", tier.fusion.norm, tier.norm_tiling, config.rms_norm_eps)
+    return fused(x, params["weight"].astype(x.dtype), residual)
+
+
+def _self_attention(config: Config, tier: LevelPlan, qkv: jax.Array) -> jax.Array:
+    theta = config.rope_theta if config.pos_encodings == "rope" else None
+    if tier.fusion.attention:
+        if config.head_size != HEAD_SIZE:
+            raise ValueError(
+                f"Got heads of {config.head_size} features, and a plan that fuses heads of "
+                f"{HEAD_SIZE}. Make the plan for this model."
+            )
+        return FusedAttention(tier.fusion.attention, theta)(qkv)
+    q, k, v = jnp.split(qkv.reshape(*qkv.shape[:2], -1, config.head_size), 3, axis=2)
+    if theta:
+        q, k = _rotate(q, theta), _rotate(k, theta)
+    if config.cudnn_attention and tier.may_be_cuda and _suits_cudnn(q):
         mixed = lax.platform_dependent(q, k, v, cuda=_attend_with_cudnn, default=_attend)
     else:
         mixed = _attend(q, k, v)
-    return linear(params["o_proj"], mixed.reshape(h.shape))
+    return mixed.reshape(*qkv.shape[:2], config.hidden_size)
 
 
 def _rotate(x: jax.Array, theta: float) -> jax.Array:
     """Turns features j and j + half of each head by an angle that grows with the position."""
     positions, half = x.shape[1], x.shape[3] // 2
-    angles = np.outer(np.arange(positions), theta ** (-np.arange(half) / half))[None, :, None]
-    cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    angles = np.outer(np.arange(positions), theta ** (-np.arange(half) / half))[None, :, None, None]
+    cos, sin = np.float32(np.cos(angles)), np.float32(np.sin(angles) * [[-1], [1]])
+    # With no concatenation here, XLA makes the queries, keys and values in one pass.
+    pairs = x.astype(jnp.float32).reshape(*x.shape[:3], 2, half)
+    return (pairs * cos + pairs[:, :, :, ::-1] * sin).astype(x.dtype).reshape(x.shape)
 
 
 def _attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -63,7 +91,14 @@ def _attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
 
 
 def _attend_with_cudnn(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+    attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    batch, positions = q.shape[:2]
+    if positions % 2 == 0:
+        return attend(q, k, v)
+    # JAX refuses cuDNN's gradient at an odd length, such as a maze's.
+    padded = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) for x in (q, k, v))
+    lengths = jnp.full(batch, positions, jnp.int32)
+    return attend(*padded, key_value_seq_lengths=lengths)[:, :positions]
 
 
 def _suits_cudnn(q: jax.Array) -> bool:

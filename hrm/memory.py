@@ -12,9 +12,11 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 import pallas_kernels
+from hrm import fusing
+from hrm.fusing import Workload
+from hrm.launches import UNFUSED, LevelPlan, scope_of
 from pallas_kernels import Tier, launch, tiers
 from pallas_kernels.fused import rms_norm, swiglu, tiling, transfer
 from pallas_kernels.fused.rows import RowOp, Stream
@@ -23,28 +25,6 @@ from pallas_kernels.launch import Implementation
 
 Routing = Literal["split", "L", "H"]
 EventKind = Literal["alloc_sram", "spill", "alloc_dram", "dram_to_sram", "sram_to_dram"]
-
-
-class Workload(NamedTuple):
-    """The kernels' work in one segment, forward.
-
-    Attributes:
-      rows: The batch times the positions.
-      hidden: The width of a state.
-      intermediate: The width of SwiGLU's result.
-      dtype: The type of the activations.
-      l_blocks: Evaluations of a block of the L level.
-      h_blocks: Evaluations of a block of the H level.
-      handovers: The times that a state passes from one level to the other.
-    """
-
-    rows: int
-    hidden: int
-    intermediate: int
-    dtype: DTypeLike
-    l_blocks: int
-    h_blocks: int
-    handovers: int
 
 
 class MemoryEvent(NamedTuple):
@@ -104,15 +84,18 @@ class MemoryTierManager:
     def plan(
         self,
         workload: Workload,
-        routing: Routing = "split",
+        routing: Routing = "L",
         implementation: Implementation | None = None,
     ) -> "Plan":
-        """Routes each level to its own tier ("split"), or both to "L" or to "H"."""
+        """Routes both levels to "L" or to "H", or each to its own tier ("split").
+
+        In the L tier, a bfloat16 block is fused as far as it fits.
+        """
         if routing not in get_args(Routing):
             raise ValueError(f"Unknown {routing=}. Use one of {', '.join(get_args(Routing))}.")
         launch.check_implementation(implementation)
         dtype, rows = jnp.dtype(workload.dtype), workload.rows
-        sizes = rows, workload.hidden, workload.intermediate
+        sizes = rows, workload.hidden, workload.intermediate, workload.heads
         trips = workload.l_blocks, workload.h_blocks, workload.handovers
         if dtype not in (jnp.bfloat16, jnp.float32) or min(sizes) < 1 or min(trips) < 0:
             raise ValueError(f"Got {workload}. Use positive sizes, and bfloat16 or float32.")
@@ -122,9 +105,16 @@ class MemoryTierManager:
         manager, levels = self, []
         for level, blocks in ("L", workload.l_blocks), ("H", workload.h_blocks):
             tier = Tier(level if routing == "split" else routing)
-            manager, norm_tiling = manager._place(f"{level}.norm", tier, norm, rows, 2 * blocks)
-            manager, gate_tiling = manager._place(f"{level}.swiglu", tier, gate, rows, blocks)
-            levels.append(LevelPlan(norm_tiling, gate_tiling, implementation))
+            fusion = UNFUSED
+            if tier is Tier.L and implementation in (None, "mosaic_gpu"):
+                for candidate in fusing.candidates(workload, level):
+                    manager, setting = manager._fuse(f"{level}.{candidate.name}", candidate, blocks)
+                    fusion = fusion._replace(**{candidate.field: setting})
+            # Behind a fused product, a row kernel runs only for the gradient.
+            norms, gates = 0 if fusion.norm else 2 * blocks, 0 if fusion.swiglu else blocks
+            manager, norm_tiling = manager._place(f"{level}.norm", tier, norm, rows, norms)
+            manager, gate_tiling = manager._place(f"{level}.swiglu", tier, gate, rows, gates)
+            levels.append(LevelPlan(norm_tiling, gate_tiling, implementation, fusion))
 
         handover = None
         if routing == "split":
@@ -166,12 +156,12 @@ class MemoryTierManager:
     @staticmethod
     def sram_context() -> contextlib.AbstractContextManager[None]:
         """A named scope, by which a profile shows the time in the L tier."""
-        return jax.named_scope("sram")
+        return scope_of(Tier.L)
 
     @staticmethod
     def dram_context() -> contextlib.AbstractContextManager[None]:
         """A named scope, by which a profile shows the time in the H tier."""
-        return jax.named_scope("dram")
+        return scope_of(Tier.H)
 
     def get_events(self) -> tuple[MemoryEvent, ...]:
         return self.events
@@ -193,6 +183,31 @@ class MemoryTierManager:
                 (e.nbytes for e in self.events if e.kind == "alloc_sram"), default=0
             ),
         )
+
+    def _fuse(self, name: str, candidate: fusing.Candidate, blocks: int) -> tuple[Self, Any]:
+        """Returns the setting of the first rung that fits, or None to spill to unfused kernels.
+
+        That is no miss yet, because those ask for the L tier in their turn.
+        """
+        manager, trips, reason = self, blocks * len(candidate.traffic), candidate.obstacle
+        rung = next((r for r in candidate.rungs if r.smem_bytes <= self.sram_bytes), None)
+        if candidate.rungs and rung != candidate.rungs[0]:
+            refused = candidate.rungs[0 if rung else -1]
+            reason = (
+                f"with {refused.description}, it needs {refused.smem_bytes:,} bytes of SMEM, and "
+                f"there are {self.sram_bytes:,}"
+            )
+        if reason:
+            outcome = "Smaller" if rung else "Not fused"
+            manager = manager._record("spill", name, Tier.L, 0, trips, f"{outcome}: {reason}.")
+        if rung is None:
+            return manager, None
+        nbytes = rung.smem_bytes
+        manager = manager._record("alloc_sram", name, Tier.L, nbytes, trips, rung.description)
+        for read, written in candidate.traffic:
+            manager = manager.transfer_dram_to_sram(name, read, blocks)
+            manager = manager.transfer_sram_to_dram(name, written, blocks)
+        return manager, rung.setting
 
     def _place(
         self, name: str, tier: Tier, ops: Sequence[RowOp], rows: int, trips: int
@@ -222,29 +237,6 @@ class MemoryTierManager:
 
 
 @dataclasses.dataclass(frozen=True)
-class LevelPlan:
-    """The launches of one level."""
-
-    norm_tiling: Tiling
-    swiglu_tiling: Tiling
-    implementation: Implementation | None
-
-    def norm(self, x: jax.Array, residual: jax.Array, eps: float) -> jax.Array:
-        return pallas_kernels.residual_rms_norm(
-            x, residual, eps=eps, tier=self.norm_tiling, implementation=self.implementation
-        )
-
-    def swiglu(self, gate_up: jax.Array) -> jax.Array:
-        return pallas_kernels.swiglu(
-            gate_up, tier=self.swiglu_tiling, implementation=self.implementation
-        )
-
-    def scope(self) -> contextlib.AbstractContextManager[None]:
-        on_chip = self.norm_tiling.tier is Tier.L
-        return MemoryTierManager.sram_context() if on_chip else MemoryTierManager.dram_context()
-
-
-@dataclasses.dataclass(frozen=True)
 class Plan:
     """What the model launches. It is hashable, and `apply` takes it as a static argument."""
 
@@ -264,13 +256,17 @@ class Plan:
     def __str__(self) -> str:
         lines = [f"Plan, with {self.manager.sram_bytes:,} bytes on chip"]
         for name, level in ("L", self.L), ("H", self.H):
-            lines.append(f"  {name}.norm    {_describe(level.norm_tiling)}")
-            lines.append(f"  {name}.swiglu  {_describe(level.swiglu_tiling)}")
+            fused = [part for part, setting in level.fusion._asdict().items() if setting]
+            lines.append(f"  {name}.fused   {', '.join(fused) or 'nothing'}")
+            for part, launched in ("norm", level.norm_tiling), ("swiglu", level.swiglu_tiling):
+                remark = ", for the gradient alone" if part in fused else ""
+                lines.append(f"  {name}.{part:<7} {_describe(launched)}{remark}")
         lines.append(f"  handover  {_describe(self.handover_tiling)}")
         lines += ["", "Events in one segment, forward"]
         lines += [
-            f"  {e.name:<9} {e.kind:<13} {e.nbytes:>13,} bytes × {e.trips:<3} {e.reason}".rstrip()
+            f"  {e.name:<13} {e.kind:<13} {e.nbytes:>13,} bytes × {e.trips:<3} {e.reason}".rstrip()
             for e in self.manager.get_events()
+            if e.trips
         ]
         lines += ["", "Statistics"]
         lines += [f"  {name:<16} {n:>15,}" for name, n in vars(self.manager.get_stats()).items()]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import lax
 
 from hrm import layers
 from hrm.config import Config, Level
+from hrm.launches import LevelPlan
 from hrm.memory import MemoryTierManager, Plan, Workload
 from hrm.weights import Params
 
@@ -41,11 +42,14 @@ def workload(config: Config, batch_size: int) -> Workload:
         l_blocks=config.H_cycles * config.L_cycles * config.L_layers,
         h_blocks=config.H_cycles * config.H_layers,
         handovers=2 * config.H_cycles,
+        positions=config.positions if config.cudnn_attention else None,
+        heads=config.num_heads,
+        narrow_levels=tuple(name for name in get_args(Level) if config.dtype(name) == jnp.bfloat16),
     )
 
 
 def default_plan(config: Config, batch_size: int) -> Plan:
-    return MemoryTierManager().plan(workload(config, batch_size), "split")
+    return MemoryTierManager().plan(workload(config, batch_size))
 
 
 def apply(
@@ -64,7 +68,7 @@ def apply(
       inputs: Tokens, (batch, seq_len).
       puzzle_identifiers: Rows of the puzzle embedding, (batch,).
       latents: What the previous segment returned, or None to start afresh.
-      plan: Which tier's kernels each level runs on. It is static. By default each has its own.
+      plan: Which tier's kernels each level runs on. It is static. By default both are on chip.
     """
     check_shapes(config, inputs, puzzle_identifiers)
     x = embed(params, config, inputs, puzzle_rows(params, config, puzzle_identifiers))
@@ -141,11 +145,12 @@ def segment(
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))  # A level is traced once, however often used.
 def _level(blocks: Params, config: Config, plan: Plan, level: Level, h: jax.Array) -> jax.Array:
-    tier = plan.L if level == "L" else plan.H
-    with tier.scope():
+    def run_blocks(tier: LevelPlan, h: jax.Array) -> jax.Array:
         for i in range(len(blocks)):
             h = layers.block(blocks[str(i)], config, tier, h)
-    return h
+        return h
+
+    return (plan.L if level == "L" else plan.H).run(run_blocks, h)
 
 
 def _heads(params: Params, config: Config, z_H: jax.Array) -> Outputs:

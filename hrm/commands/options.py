@@ -52,7 +52,7 @@ def define_preset(values: flags.FlagValues) -> None:
 
 
 def define_plan(values: flags.FlagValues) -> None:
-    define(values, "routing", str, "split (each level on its own tier), L or H.", "split")
+    define(values, "routing", str, "L or H (both levels on that tier), or split.", "L")
     define(values, "implementation", str, "Of the tier kernels. Default: the fastest that applies.")
     define(values, "sram_bytes", int, "A kernel's on-chip budget. Default: all that Hopper has.")
 

@@ -4,7 +4,7 @@ from absl import flags
 
 from hrm import data
 from hrm.commands import options
-from hrm.config import DATA_FIELDS, Config
+from hrm.config import Config, sizes_of
 from hrm.presets import PRESETS
 from hrm.recipe import Recipe
 
@@ -22,8 +22,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     preset, sizes = PRESETS[values.preset], _SUDOKU
     if values.data:
-        description = data.load(values.data, data.splits(values.data)[0]).description
-        sizes = {name: getattr(description, name) for name in DATA_FIELDS}
+        sizes = sizes_of(data.load(values.data, data.splits(values.data)[0]).description)
     overrides = options.given(values, options.field_names(Config))
     config = Config(**{**preset.config, **sizes, **overrides})
     recipe = Recipe(**{"steps": 1, **preset.recipe, **options.given(values, ["batch_size"])})

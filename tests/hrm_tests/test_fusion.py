@@ -1,0 +1,179 @@
+"""The fused block: the plan selects it or says why not, and it computes what XLA does."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from jax.sharding import PartitionSpec as P
+
+import flyte_jax as fj
+import hrm
+from hrm import layers, weights
+from hrm.launches import Fusion
+from pallas_kernels import hardware
+from tests.hrm_tests import models, oracle
+from tests.hrm_tests.models import by_name, random_batch, random_weights
+from tests.products import GPU, INTERPRETER, as_if_on, context_of, error, kernels, operand
+
+CONFIG = models.config(hidden_size=128, puzzle_emb_ndim=128, forward_dtype="bfloat16")
+PUBLISHED = hrm.Config(81, 11)
+FUSED = {"flyte_attention", "flyte_gemm_swiglu", "flyte_gemm_rms_norm"}
+BACKWARD = {"flyte_attention_backward", "flyte_swiglu_backward_l", "flyte_rms_norm_backward_l"}
+
+
+def plan_for(config, *how, budget=232_448, batch=2):
+    return hrm.MemoryTierManager(budget).plan(hrm.workload(config, batch), *how)
+
+
+def spills(plan):
+    return {e.name: e.reason for e in plan.manager.get_events() if e.kind == "spill" and e.trips}
+
+
+def logits(config, plan, params, batch):
+    return hrm.apply(params, config, batch["inputs"], batch["puzzle_identifiers"], plan=plan)[1][0]
+
+
+def gradient(config, plan, params, batch):
+    def loss(dense):
+        return (logits(config, plan, params | dense, batch) ** 2).sum()
+
+    return fj.grad(loss)(weights.dense_part(params))
+
+
+def shapes(config, batch=2):
+    return jax.eval_shape(lambda: hrm.init(jax.random.key(0), config)), random_batch(config, batch)
+
+
+def test_the_published_model_is_fused_wherever_it_is_on_chip():
+    plan, split = plan_for(PUBLISHED), plan_for(PUBLISHED, "split")
+    assert all(plan.L.fusion)
+    assert plan.H == plan.L == split.L
+    assert split.H.fusion == plan_for(PUBLISHED, "L", "xla").L.fusion == Fusion()
+    assert (plan.manager.get_stats().hits, spills(plan)) == (4 * 24, {})
+
+
+@pytest.mark.parametrize(
+    ("changes", "part", "reason"),
+    [
+        ({"hidden_size": 1024, "num_heads": 16}, "gemm+norm", "1,024 columns.*or 512"),
+        ({"num_heads": 4}, "attention", "128 features.*takes 64"),
+    ],
+)
+def test_a_model_that_is_too_wide_spills_that_part(changes, part, reason):
+    plan = plan_for(hrm.Config(81, 11, **changes))
+    assert sum(map(bool, plan.L.fusion)) == 2
+    assert spills(plan).keys() == {f"L.{part}", f"H.{part}"}
+    assert plan.manager.get_stats().misses == 0
+    assert re.search(reason, spills(plan)[f"L.{part}"])
+
+
+@pytest.mark.parametrize(("budget", "fused"), [(200_000, 3), (125_000, 3), (100_000, 2), (9999, 0)])
+def test_a_smaller_budget_spills_and_says_why(budget, fused):
+    plan = plan_for(PUBLISHED, budget=budget)
+    assert sum(map(bool, plan.L.fusion)) == fused
+    for part in "attention", "gemm+swiglu", "gemm+norm":
+        assert f"there are {budget:,}" in spills(plan)[f"L.{part}"]
+    assert plan.manager.get_stats().peak_sram_bytes <= budget
+
+
+def test_full_precision_and_xlas_attention_are_not_fused():
+    mixed = plan_for(hrm.Config(81, 11, L_dtype="float32"))
+    assert (mixed.L.fusion, mixed.H.fusion) == (Fusion(), plan_for(PUBLISHED).H.fusion)
+    assert plan_for(hrm.Config(81, 11, cudnn_attention=False)).L.fusion.attention is None
+
+
+@pytest.mark.lowering
+def test_on_hopper_the_default_launches_the_fused_kernels_and_no_others():
+    with as_if_on():
+        assert set(kernels(functools.partial(logits, CONFIG, None), *shapes(CONFIG))) == FUSED
+        names = kernels(functools.partial(gradient, CONFIG, None), *shapes(CONFIG))
+    assert set(names) == FUSED | BACKWARD
+
+
+@pytest.mark.slow
+@pytest.mark.lowering
+def test_only_a_gradient_makes_the_kernel_write_the_wide_product():
+    wide = f"x{2 * CONFIG.intermediate_size}xbf16>"
+
+    def text(function):
+        traced = jax.jit(functools.partial(function, CONFIG, None)).trace(*shapes(CONFIG))
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    with as_if_on():
+        assert (wide in text(logits), wide in text(gradient)) == (False, True)
+
+
+@pytest.mark.lowering
+def test_the_fused_kernels_run_or_raise_when_named():
+    named = jax.jit(functools.partial(logits, CONFIG, plan_for(CONFIG, "L", "mosaic_gpu")))
+    with pytest.raises(ValueError, match="need a Hopper GPU, and this is for cpu"):
+        named.trace(*shapes(CONFIG)).lower(lowering_platforms=("cpu",))
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("heads", "message"), [(6, r"shape \(384, 384\).*256 columns"), (3, "heads of 128 features")]
+)
+def test_another_models_plan_is_refused(heads, message):
+    config, plan = hrm.Config(81, 11, hidden_size=384, num_heads=heads), plan_for(PUBLISHED)
+    with as_if_on(), pytest.raises(ValueError, match=f"{message}.*Make the plan for this model"):
+        jax.eval_shape(functools.partial(logits, config, plan), *shapes(config))
+
+
+@pytest.mark.lowering
+def test_the_fused_kernels_go_under_vmap_and_shard_map():
+    device = AbstractDevice(device_kind=hardware.H100.name, num_cores=132, platform="cuda")
+    mesh = AbstractMesh((2,), ("data",), (AxisType.Auto,), abstract_device=device)
+    blocks, plan = shapes(CONFIG)[0]["L_level"]["layers"]["0"], plan_for(CONFIG).L
+
+    @jax.shard_map(mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
+    @functools.partial(jax.vmap, in_axes=(None, 0))
+    def run(block, h):
+        return plan.run(lambda tier, h: layers.block(block, CONFIG, tier, h), h)
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        h = jax.ShapeDtypeStruct((4, 1, 17, 128), jnp.bfloat16)
+        assert set(kernels(fj.grad(lambda *args: run(*args).sum()), blocks, h)) == FUSED | BACKWARD
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [GPU, INTERPRETER])
+def test_a_block_and_its_gradients_agree_with_xla(backend):
+    block = hrm.from_state_dict(random_weights(CONFIG), CONFIG, "flyte24")["L_level"]["layers"]["0"]
+    h, g = (operand((1, 17, 128), "bfloat16", seed)[0] for seed in (0, 1))
+
+    def run(implementation):
+        def loss(block, h):
+            level = plan_for(CONFIG, "L", implementation).L
+            y = level.run(lambda tier, h: layers.block(block, CONFIG, tier, h), h)
+            return (y * g).sum(), y
+
+        function = jax.jit(fj.grad(loss, argnums=(0, 1), has_aux=True))
+        text = str(function.trace(block, h).jaxpr)
+        assert {name in text for name in FUSED} == {implementation == "mosaic_gpu"}
+        return jax.tree.leaves(function(block, h))
+
+    with context_of(backend):
+        for fused, plain in zip(run("mosaic_gpu"), run("xla"), strict=True):
+            assert error(fused, np.float64(plain)) < 2e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seq_len", [81, 900])
+def test_the_fused_model_is_as_close_to_float64_as_xla_is(seq_len):
+    config = hrm.Config(seq_len, 11, H_layers=1, L_layers=1)
+    arrays, batch = random_weights(config), random_batch(config, 3)
+    params = hrm.from_state_dict(arrays, config, "flyte24")
+    exact = oracle.segment(arrays, config, batch["inputs"], batch["puzzle_identifiers"])[1]
+    plans = plan_for(config, "L", "mosaic_gpu", batch=3), plan_for(config, "L", "xla", batch=3)
+    fused, plain = (jax.jit(logits, static_argnums=(0, 1))(config, p, params, batch) for p in plans)
+    assert error(fused, exact) < 1.25 * error(plain, exact) < 3e-2
+
+    differentiate = jax.jit(gradient, static_argnums=(0, 1))
+    fused, plain = (by_name(differentiate(config, plan, params, batch)) for plan in plans)
+    for name in fused:
+        assert error(fused[name], np.float64(plain[name])) < 4e-2, name
