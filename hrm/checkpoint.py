@@ -122,8 +122,8 @@ def write(shelf: Path, checkpoint: Checkpoint, state: TrainState | None = None) 
 def read(folder: Path) -> Checkpoint:
     """Returns the checkpoint in a step's folder, with NumPy arrays for its weights."""
     with _opening(folder) as manifest:
-        config = Config(**manifest["config"])
-        description, recipe = manifest["description"], manifest["recipe"]
+        config, recipe = _settings(manifest)
+        description = manifest["description"]
         like = jax.eval_shape(
             lambda: weights.init(jax.random.key(0), config, manifest["weight_format"])
         )
@@ -131,11 +131,17 @@ def read(folder: Path) -> Checkpoint:
             array_store.read(folder / "params", like, manifest["checksums"]["params"]),
             config,
             description and Description.from_json(json.dumps(description)),
-            recipe and Recipe(**recipe),
+            recipe,
             int(manifest["step"]),
             bool(manifest["averaged"]),
             tuple(map(float, manifest["score"])),
         )
+
+
+def read_settings(folder: Path) -> tuple[Config, Recipe | None]:
+    """Returns a checkpoint's config and recipe, without reading its arrays."""
+    with _opening(folder) as manifest:
+        return _settings(manifest)
 
 
 def read_state(folder: Path, checkpoint: Checkpoint) -> TrainState:
@@ -144,6 +150,10 @@ def read_state(folder: Path, checkpoint: Checkpoint) -> TrainState:
         like = init_training.eval_shape(checkpoint.config, checkpoint.recipe)._replace(params=None)
         state = array_store.read(folder / "training", like, manifest["checksums"]["training"])
         return state._replace(params=checkpoint.params)
+
+
+def _settings(manifest: dict[str, Any]) -> tuple[Config, Recipe | None]:
+    return Config(**manifest["config"]), manifest["recipe"] and Recipe(**manifest["recipe"])
 
 
 def _folders(shelf: Path) -> list[Path]:

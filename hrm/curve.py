@@ -31,7 +31,7 @@ def draw(records: Sequence[Record], path: Path) -> None:
             right.plot(steps, values, style, label=label, markersize=4)
     right.set(xlabel="step", title="Exact accuracy", ylim=(-0.02, 1.02))
     right.yaxis.set_major_formatter(PercentFormatter(1))
-    right.legend(frameon=False)
+    figure.legend(loc="outside lower right", ncols=3, frameon=False)
     for axes in left, right:
         axes.grid(alpha=0.3)
     figure.savefig(path, dpi=120)

@@ -25,6 +25,7 @@ class Recipe:
       weight_format: "flyte24", "flyte16" or "float32", for the matrices and their average.
       moment_format: The same choice for Adam's moments.
       augment: Whether each Sudoku gets a fresh random symmetry, on the device.
+      extra_clues: The most of a Sudoku's blanks, as a share, that are filled in to make it easier.
       seed: Decides the initial weights, the batches, the symmetries and the rounding.
     """
 
@@ -43,6 +44,7 @@ class Recipe:
     moment_format: str = "float32"
     augment: bool = False
     seed: int = 0
+    extra_clues: float = 0.0
 
     def __post_init__(self) -> None:
         check_integers(self, "steps", "batch_size", least=1)
@@ -50,6 +52,6 @@ class Recipe:
         check_numbers(self, "steps", "lr_warmup_steps", "seed", most=2**31 - 1)
         check_numbers(self, "lr", "weight_decay", "puzzle_emb_lr", "puzzle_emb_weight_decay")
         check_numbers(self, "beta1", "beta2", "average_decay", most=0.999999)
-        check_numbers(self, "lr_min_ratio", most=1)
+        check_numbers(self, "lr_min_ratio", "extra_clues", most=1)
         check_choices(self, "weight_format", "moment_format", among=FORMATS)
         check_choices(self, "augment", among=(True, False))

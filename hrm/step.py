@@ -11,7 +11,7 @@ from jax import lax
 import flyte_jax as fj
 from hrm import act, model, optim, parallel, weights
 from hrm.config import Config
-from hrm.data import augment_sudoku
+from hrm.data import IGNORED, augment_sudoku
 from hrm.losses import Sums
 from hrm.memory import Plan
 from hrm.parallel import BY_ROWS, WHOLE
@@ -108,8 +108,21 @@ def train_step(
     if recipe.augment:
         inputs, labels = augment_sudoku(symmetry_key, batch["inputs"], batch["labels"])
         batch = {**batch, "inputs": inputs, "labels": labels}
+    if recipe.extra_clues:
+        batch = _add_clues(jax.random.fold_in(key, 3), batch, recipe.extra_clues)
     min_steps = act.draw_min_steps(exploration_key, config, recipe.batch_size)
     return update(state, batch, min_steps, rounding_key)
+
+
+def _add_clues(key: jax.Array, batch: act.Batch, most: float) -> act.Batch:
+    """Copies random cells from the labels. Each row draws its share, up to `most` and often small.
+
+    A few clues make a hard puzzle easy, and a model learns to deduce on puzzles that it can finish.
+    """
+    inputs, labels = batch["inputs"], batch["labels"]
+    noise = jax.random.uniform(key, (len(inputs), 1 + inputs.shape[1]))
+    revealed = (noise[:, 1:] < most * noise[:, :1] ** 2) & (labels != IGNORED)
+    return {**batch, "inputs": jnp.where(revealed, labels.astype(inputs.dtype), inputs)}
 
 
 def _update(

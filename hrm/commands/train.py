@@ -11,10 +11,10 @@ from typing import Any
 import jax
 from absl import flags
 
-from hrm import data, parallel
+from hrm import checkpoint, data, parallel
 from hrm.commands import options
-from hrm.config import DATA_FIELDS, Config
-from hrm.presets import PRESETS
+from hrm.config import DATA_FIELDS, Config, sizes_of
+from hrm.presets import PRESETS, SUPERSEDED, Preset
 from hrm.recipe import Recipe
 from hrm.train import Job, train
 
@@ -38,10 +38,10 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     folder, out = options.required(values, "data"), Path(options.required(values, "out"))
-    preset, training = PRESETS[values.preset], data.load(folder, "train")
-    sizes = {name: getattr(training.description, name) for name in DATA_FIELDS}
-    config = Config(**{**preset.config, **options.given(values, _MODEL_FIELDS), **sizes})
-    recipe = _recipe(values, training.description)
+    training = data.load(folder, "train")
+    preset = _preset(values, training.description, out)
+    config = _config(values, training.description, preset)
+    recipe = _recipe(values, training.description, preset)
     _join_processes(values)
     mesh = parallel.all_devices()
     plan = options.plan(values, config, parallel.rows_per_device(recipe.batch_size, mesh.size))
@@ -60,13 +60,28 @@ def run(values: flags.FlagValues) -> None:
         raise KeyboardInterrupt
 
 
-def _recipe(values: flags.FlagValues, description: data.Description) -> Recipe:
-    preset, given = PRESETS[values.preset], options.given(values, options.field_names(Recipe))
-    is_sudoku = description.task == "sudoku"
-    fields: dict[str, Any] = {"steps": 1, "augment": is_sudoku, **preset.recipe, **given}
-    recipe = Recipe(**fields)
-    if recipe.augment and not is_sudoku:
-        raise ValueError(f"--augment is for Sudoku, which {values.data} is not. Leave it out.")
+def _preset(values: flags.FlagValues, description: data.Description, out: Path) -> Preset:
+    """Returns the preset named, as it was when the run in `out` began."""
+    if latest := checkpoint.newest(out / checkpoint.LATEST):
+        saved = checkpoint.read_settings(latest)
+        for preset in SUPERSEDED.get(values.preset, []):
+            config = _config(values, description, preset)
+            if saved == (config, _recipe(values, description, preset)):
+                return preset
+    return PRESETS[values.preset]
+
+
+def _config(values: flags.FlagValues, description: data.Description, preset: Preset) -> Config:
+    given = options.given(values, _MODEL_FIELDS)
+    return Config(**{**preset.config, **given, **sizes_of(description)})
+
+
+def _recipe(values: flags.FlagValues, description: data.Description, preset: Preset) -> Recipe:
+    given = options.given(values, options.field_names(Recipe))
+    recipe = Recipe(**{"steps": 1, **preset.recipe_for(description.task), **given})
+    for name in "augment", "extra_clues":
+        if getattr(recipe, name) and description.task != "sudoku":
+            raise ValueError(f"--{name} is for Sudoku, which {values.data} is not. Leave it out.")
     if values.epochs is not None and ("steps" in given or values.epochs < 1):
         raise ValueError(f"Got --epochs={values.epochs}. Give at least 1, and no --steps with it.")
     if "steps" not in given and (epochs := values.epochs or preset.epochs):

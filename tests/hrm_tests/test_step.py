@@ -94,6 +94,26 @@ def test_rows_keep_their_augmented_puzzle_until_they_halt(on_one):
     chex.assert_trees_all_equal(kept, ~one.carry.halted)
 
 
+def test_extra_clues_come_from_the_labels_and_are_often_few():
+    inputs, labels = np.ones((2000, 81), np.int32), np.full((2000, 81), 7, np.int32)
+    labels[:, 0] = -100
+    batch = step._add_clues(jax.random.key(0), {"inputs": inputs, "labels": labels}, 0.5)
+    assert set(np.unique(batch["inputs"])) == {1, 7}
+    shares = np.mean(np.asarray(batch["inputs"])[:, 1:] == 7, axis=1)
+    assert (shares.mean(), np.median(shares)) == pytest.approx((0.5 / 3, 0.5 / 4), abs=0.015)
+
+
+@pytest.mark.parametrize("extra_clues", [0, 1])
+def test_a_step_trains_on_the_clues_that_the_recipe_adds(extra_clues):
+    batch = random_batch(CONFIG, 8) | {"inputs": np.ones((8, 16), np.int32)}
+    recipe = models.recipe(extra_clues=extra_clues, augment=False)
+    state = step.TrainState(np.int32(0), None, None, None, None)
+    with mock.patch.object(step, "_update", lambda *args: args[-3]["inputs"]):
+        taken = hrm.train_step.__wrapped__(state, batch, CONFIG, recipe)
+    assert ((taken == 1) | (taken == batch["labels"])).all()
+    assert np.int32((taken != 1).any()) == extra_clues
+
+
 @pytest.mark.parametrize(
     ("rows", "devices", "axis", "message"),
     [
@@ -109,22 +129,23 @@ def test_mismatches_are_refused(rows, devices, axis, message):
         hrm.train_step.trace(state, random_batch(CONFIG, rows), CONFIG, RECIPE, mesh=mesh)
 
 
-def lowered_for_h100(**changes):
+def lowered_for_h100(routing, seq_len=81, **changes):
     """Returns the text of a shallow `small` model's step, for two H100s."""
     shallow = {"H_layers": 1, "L_layers": 1, "H_cycles": 1, "L_cycles": 1, "expansion": 1.5}
-    config = hrm.Config(81, 11, **PRESETS["small"].config | shallow | changes)
+    config = hrm.Config(seq_len, 11, **PRESETS["small"].config | shallow | changes)
     recipe = hrm.Recipe(**PRESETS["small"].recipe)
     device = AbstractDevice(device_kind=hardware.H100.name, num_cores=132, platform="cuda")
     mesh = AbstractMesh((2,), ("data",), (AxisType.Auto,), abstract_device=device)
     state = hrm.init_training.eval_shape(config, recipe)
+    plan = hrm.MemoryTierManager().plan(hrm.workload(config, recipe.batch_size // 2), routing)
     with jax.sharding.use_abstract_mesh(mesh):
-        traced = hrm.train_step.trace(state, state.carry.batch, config, recipe, mesh=mesh)
+        traced = hrm.train_step.trace(state, state.carry.batch, config, recipe, plan, mesh)
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.lowering
 def test_the_split_full_precision_step_runs_on_the_kernels():
-    text = lowered_for_h100(forward_dtype="float32", halt_max_steps=1)
+    text = lowered_for_h100("split", forward_dtype="float32", halt_max_steps=1)
     kernels = re.findall(r"@mosaic_gpu_v2.*?(flyte_\w+?)_mosaic_gpu", text)
     for family in "flyte_gemm", "flyte_rms_norm", "flyte_swiglu", "flyte_transfer":
         assert any(name.startswith(family) for name in kernels), (family, set(kernels))
@@ -132,11 +153,11 @@ def test_the_split_full_precision_step_runs_on_the_kernels():
 
 
 @pytest.mark.lowering
-def test_bfloat16_attention_runs_on_cudnn_in_both_directions():
+def test_unfused_bfloat16_attention_runs_on_cudnn_in_both_directions():
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     with mock.patch.object(cudnn, "check_cudnn_version", return_value=91200):
-        text = lowered_for_h100()
+        text = lowered_for_h100("H", seq_len=16)  # With the prefix, an odd length.
     calls = set(re.findall(r"__cudnn\$(\w+)", text))
     assert calls == {"fmhaSoftmax", "fmhaSoftmaxBackward"}
 

@@ -198,6 +198,35 @@ def test_the_published_preset_counts_its_steps_in_epochs(dataset, tmp_path, monk
     assert jobs[0].recipe == hrm.Recipe(steps=20_000 * 32 // 768, augment=True)
 
 
+def test_a_run_resumes_with_the_preset_that_it_began_with(dataset, tmp_path, monkeypatch):
+    narrow = {"hidden_size": 16, "puzzle_emb_ndim": 16}
+    sizes = {name: getattr(data.load(dataset, "train").description, name) for name in DATA_FIELDS}
+    config = hrm.Config(**sizes, **narrow, num_heads=4, H_layers=2, L_layers=2)
+    rates = {"lr": 4e-4, "puzzle_emb_lr": 4e-4, "lr_warmup_steps": 300, "lr_min_ratio": 0.1}
+    recipe = hrm.Recipe(steps=28_000, batch_size=256, average_decay=0.999, augment=True, **rates)
+    params = hrm.init(jax.random.key(0), config, "flyte24")
+    checkpoint.write(tmp_path / "latest", checkpoint.Checkpoint(params, config, recipe=recipe))
+    flags = "train", f"--data={dataset}", *(f"--{name}={size}" for name, size in narrow.items())
+    assert "H_cycles=2, not 3" in refusal(*flags, f"--out={tmp_path}", "--H_cycles=3")
+
+    jobs = []
+    monkeypatch.setattr("hrm.commands.train.train", lambda job, _: jobs.append(job) or 0)
+    command(*flags, f"--out={tmp_path}")
+    command(*flags, f"--out={tmp_path}/new")
+    assert (jobs[0].config, jobs[0].recipe, jobs[0].validate_every) == (config, recipe, 2000)
+    assert (jobs[1].config.H_cycles, jobs[1].recipe.extra_clues) == (3, 0.5)
+
+
+def test_extra_clues_are_for_sudoku_alone(tmp_path, monkeypatch):
+    jobs = []
+    monkeypatch.setattr("hrm.commands.train.train", lambda job, _: jobs.append(job) or 0)
+    command("data", "--generate=maze", "--count=2", f"--out={tmp_path}/data")
+    flags = "train", "--preset=small", f"--data={tmp_path}/data", f"--out={tmp_path}/run"
+    command(*flags)
+    assert (jobs[0].recipe.extra_clues, jobs[0].recipe.augment) == (0, False)
+    assert "--extra_clues is for Sudoku" in refusal(*flags, "--extra_clues=0.1")
+
+
 def test_eval_matches_the_oracle_and_ignores_padding(unbroken, dataset, capsys):
     (batch,) = data.load(dataset, "test").test_batches(11)
     weights, states = by_name(hrm.load_checkpoint(unbroken).params), None
