@@ -1,41 +1,55 @@
-"""Times the HRM on each tier routing: a training step and a segment, or the solving of puzzles.
+"""Times the HRM on each tier routing: a step and a segment, the training loop, or solving.
 
 python -m benchmarks.hrm                                               # the published model, Sudoku
 python -m benchmarks.hrm --seq_len=900 --vocab_size=6 --batch_size=96  # the same, mazes
+python -m benchmarks.hrm --data=sudoku9                                # the training loop
 python -m benchmarks.hrm --checkpoint=run --data=sudoku9               # puzzles a second
 """
 
 from collections.abc import Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import jax
 from absl import app, flags
 
 import hrm
-from benchmarks import hrm_solving, hrm_steps, report
+from benchmarks import hrm_loop, hrm_solving, hrm_steps, report
 from hrm import data
 from hrm.memory import Routing
 from hrm.presets import PRESETS
 
-_PRESET = flags.DEFINE_enum("preset", "published", list(PRESETS), "The model whose steps to time.")
+_PRESET = flags.DEFINE_enum("preset", "published", list(PRESETS), "The model to time.")
 _SEQ_LEN = flags.DEFINE_integer("seq_len", 81, "Tokens in its puzzles.")
 _VOCAB_SIZE = flags.DEFINE_integer("vocab_size", 11, "Kinds of token.")
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "Default: 384 in steps, 128 in solving.", 1)
 _ROUTINGS = flags.DEFINE_list("routings", list(get_args(Routing)), "Any of split, L and H.")
 _KERNELS = flags.DEFINE_integer("kernels", 12, "How many of a step's longest kernels to list.", 0)
 _CHECKPOINT = flags.DEFINE_string("checkpoint", None, "A trained model, to time its solving.")
-_DATA = flags.DEFINE_string("data", None, "The dataset whose test puzzles it solves.")
+_DATA = flags.DEFINE_string("data", None, "The dataset that it solves. Alone: one to train on.")
+_STEPS = flags.DEFINE_integer("steps", 200, "How many steps of the training loop to time.", 2)
 _PUZZLES = flags.DEFINE_integer("puzzles", 4096, "The most of them to solve.", 1)
 _OUT = flags.DEFINE_string("out", None, "Where to write the results as JSON.")
 
 
-def _time_steps() -> None:
-    sizes = {"seq_len": _SEQ_LEN.value, "vocab_size": _VOCAB_SIZE.value}
-    config = hrm.Config(**{**PRESETS[_PRESET.value].config, **sizes})
+def _training_batch_size() -> int:
     if _BATCH_SIZE.value is None and jax.default_backend() == "cpu":
         raise ValueError("The default batch of 384 is for a GPU. On a CPU, try --batch_size=2.")
+    return _BATCH_SIZE.value or 384
+
+
+def _refuse(unused: Sequence[flags.FlagHolder[Any]], subject: str) -> None:
+    if ignored := [f"--{flag.name}" for flag in unused if flag.present]:
+        raise ValueError(
+            f"Got {ignored[0]}, which does not apply to timing {subject}. Leave it out."
+        )
+
+
+def _time_steps() -> None:
+    _refuse([_STEPS, _PUZZLES], "single steps")
+    sizes = {"seq_len": _SEQ_LEN.value, "vocab_size": _VOCAB_SIZE.value}
+    config = hrm.Config(**{**PRESETS[_PRESET.value].config, **sizes})
     totals, kernels = hrm_steps.benchmark(
-        config, _BATCH_SIZE.value or 384, _ROUTINGS.value, _KERNELS.value
+        config, _training_batch_size(), _ROUTINGS.value, _KERNELS.value
     )
     report.publish(totals, None)
     print()
@@ -44,14 +58,20 @@ def _time_steps() -> None:
         report.write_json(_OUT.value, [*totals, *kernels])
 
 
-def _time_solving() -> None:
-    if not (_CHECKPOINT.value and _DATA.value):
-        raise ValueError(
-            f"Got --checkpoint={_CHECKPOINT.value} and --data={_DATA.value}. Give both, or neither."
-        )
-    if ignored := [f"--{flag.name}" for flag in (_PRESET, _SEQ_LEN, _VOCAB_SIZE) if flag.present]:
-        raise ValueError(f"Got {ignored[0]}, but the checkpoint decides the model. Leave it out.")
-    checkpoint, dataset = hrm.load_checkpoint(_CHECKPOINT.value), data.load(_DATA.value, "test")
+def _time_loop(folder: str) -> None:
+    _refuse([_SEQ_LEN, _VOCAB_SIZE, _KERNELS, _PUZZLES], "the loop on a dataset")
+    dataset = data.load(folder, "train")
+    rows = hrm_loop.benchmark(
+        PRESETS[_PRESET.value], dataset, _training_batch_size(), _STEPS.value, _ROUTINGS.value
+    )
+    report.publish(rows, _OUT.value)
+
+
+def _time_solving(path: str) -> None:
+    if not _DATA.value:
+        raise ValueError(f"Got --checkpoint={path}. Give --data too, for its puzzles.")
+    _refuse([_PRESET, _SEQ_LEN, _VOCAB_SIZE, _KERNELS, _STEPS], "a checkpoint")
+    checkpoint, dataset = hrm.load_checkpoint(path), data.load(_DATA.value, "test")
     checkpoint.check_reads(dataset.description)
     puzzles = next(dataset.test_batches(min(_PUZZLES.value, len(dataset))))
     rows = hrm_solving.benchmark(checkpoint, puzzles, _BATCH_SIZE.value or 128, _ROUTINGS.value)
@@ -62,8 +82,10 @@ def main(argv: Sequence[str]) -> None:
     with report.one_line_errors(argv, _OUT.value):
         if not _ROUTINGS.value:
             raise ValueError("Got an empty --routings. Name any of split, L and H.")
-        if _CHECKPOINT.value or _DATA.value:
-            _time_solving()
+        if _CHECKPOINT.value:
+            _time_solving(_CHECKPOINT.value)
+        elif _DATA.value:
+            _time_loop(_DATA.value)
         else:
             _time_steps()
 

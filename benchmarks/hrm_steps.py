@@ -7,7 +7,7 @@ transfers. All contenders use cuDNN's attention where it applies.
 import dataclasses
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -62,16 +62,23 @@ def benchmark(
     config = dataclasses.replace(config, forward_dtype="bfloat16")
     contenders = _contenders(config, batch_size, routings)
     errors = {name: _check(name, c, contenders[_BASELINE]) for name, c in contenders.items()}
-    steps = timing.measure({name: c.step for name, c in contenders.items()})
-    segments = timing.measure({name: c.segment for name, c in contenders.items()})
+    calls: dict[str, dict[str, Callable[[], Any]]] = {
+        "step": {name: contender.step for name, contender in contenders.items()},
+        "segment": {name: contender.segment for name, contender in contenders.items()},
+    }
+    times = {kind: timing.measure_queued(each) for kind, each in calls.items()}
+    profiles = {
+        kind: {name: timing.by_kernel(call) for name, call in each.items()}
+        for kind, each in calls.items()
+    }
+    for kind, each in profiles.items():
+        times[f"rested_{kind}"] = {name: sum(dict(parts).values()) for name, parts in each.items()}
     totals: list[report.Row] = [
         {
             "contender": name,
             "shape": f"{batch_size}x{config.positions}x{config.hidden_size}",
-            "step_ms": steps[name] / 1e3,
-            "step_speedup": steps[_BASELINE] / steps[name],
-            "segment_ms": segments[name] / 1e3,
-            "segment_speedup": segments[_BASELINE] / segments[name],
+            **{f"{kind}_ms": each[name] / 1e3 for kind, each in times.items()},
+            **{f"{kind}_speedup": times[kind][_BASELINE] / times[kind][name] for kind in calls},
             "peak_mib": timing.peak_bytes(contender.program) / 2**20,
             "first_step_s": contender.first_step_seconds,
             **errors[name],
@@ -80,8 +87,8 @@ def benchmark(
     ]
     return totals, [
         {"contender": name, "kernel": kernel, "kernel_ms": microseconds / 1e3}
-        for name, contender in contenders.items()
-        for kernel, microseconds in timing.by_kernel(contender.step)[:kernels]
+        for name, profile in profiles["step"].items()
+        for kernel, microseconds in profile[:kernels]
     ]
 
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+_REST_SECONDS = 0.3  # In which a throttled card regains its clock.
+
 
 class Call(NamedTuple):
     """A compiled function and its arguments."""
@@ -28,6 +30,17 @@ def measure(contenders: Mapping[str, Callable[[], Any]], rounds: int = 15) -> di
     return _take_turns(_host_times, contenders, rounds)
 
 
+def measure_queued(
+    contenders: Mapping[str, Callable[[], Any]], calls: int = 8, rounds: int = 5
+) -> dict[str, float]:
+    """Like `measure`, but each turn queues several calls, as a loop does. The card never rests."""
+
+    def queue(call: Callable[[], Any]) -> list[float]:
+        return [total / calls for total in _host_times(lambda: _last_of(calls, call))]
+
+    return _take_turns(queue, contenders, rounds)
+
+
 def measure_kernels(contenders: Mapping[str, Call], rounds: int = 5) -> dict[str, float]:
     """Like `measure`, but on a GPU it adds up the durations of the kernels that a call launches.
 
@@ -39,14 +52,16 @@ def measure_kernels(contenders: Mapping[str, Call], rounds: int = 5) -> dict[str
 
 
 def by_kernel(call: Callable[[], Any]) -> list[tuple[str, float]]:
-    """Profiles a warm call, and returns the microseconds in each kind of kernel, longest first."""
+    """Profiles a call after a rest. Returns the microseconds in each kernel, longest first."""
+    time.sleep(_REST_SECONDS * (jax.default_backend() == "gpu"))
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             jax.block_until_ready(call())
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     times: dict[str, float] = collections.defaultdict(float)
     for event in _launches(profile):
-        times[re.sub(r"([._](\d+|clone))+$", "", event.name)] += event.duration_ns / 1e3
+        name = re.sub(r"([._](\d+|clone))+$|_mosaic_gpu_kernel$|[<(].*", "", event.name)
+        times[name] += event.duration_ns / 1e3
     if not times:
         raise ValueError(
             "The profile shows no kernel. Stop any other profiler, and run this again."
@@ -89,6 +104,12 @@ def _host_times(call: Callable[[], Any]) -> list[float]:
     start = time.perf_counter()
     jax.block_until_ready(call())
     return [(time.perf_counter() - start) * 1e6]
+
+
+def _last_of(calls: int, call: Callable[[], Any]) -> Any:
+    for _ in range(calls - 1):
+        call()
+    return call()
 
 
 def _warm_host_times(call: Callable[[], Any]) -> list[float]:

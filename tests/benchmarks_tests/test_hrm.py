@@ -1,6 +1,7 @@
 """The benchmark of the HRM reports every contender, and times no wrong result."""
 
 import json
+import time
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,11 @@ import numpy as np
 import pytest
 
 import hrm
-from benchmarks import hrm_solving, hrm_steps, timing
-from hrm import memory
+from benchmarks import hrm_loop, hrm_solving, hrm_steps, timing
+from hrm import data, memory
 from hrm.checkpoint import Checkpoint
+from hrm.config import DATA_FIELDS
+from hrm.presets import Preset
 from tests.benchmarks_tests.binaries import benchmark
 from tests.hrm_tests import models
 from tests.hrm_tests.models import CONFIG, random_batch, random_weights
@@ -40,6 +43,18 @@ def test_a_step_with_a_wrong_gradient_is_not_timed(monkeypatch):
         hrm_steps.benchmark(models.config(halt_max_steps=1, puzzle_emb_ndim=0), 3, ["H"], 1)
 
 
+@pytest.mark.slow
+def test_the_training_loop_is_timed_beside_the_bare_step(tmp_path, monkeypatch):
+    models.command("data", "--generate=sudoku4", "--count=40", f"--out={tmp_path}/data")
+    shape = {k: v for k, v in vars(CONFIG).items() if k not in DATA_FIELDS}
+    dataset = data.load(tmp_path / "data", "train")
+    read = data.Dataset.training_batch
+    monkeypatch.setattr(data.Dataset, "training_batch", lambda *a: time.sleep(0.3) or read(*a))
+    (row,) = hrm_loop.benchmark(Preset(shape, {}, 100), dataset, 4, 4, ["L"])
+    assert row["loop_ms"] >= 295  # It waits for its data.
+    assert row["loop_over_bare"] == pytest.approx(row["loop_ms"] / row["bare_ms"])
+
+
 def test_solving_is_checked_and_then_timed(monkeypatch):
     eager_to_halt = random_weights(CONFIG) | {"q_head.bias": np.float32([50, 0])}
     checkpoint = Checkpoint(hrm.from_state_dict(eager_to_halt, CONFIG), CONFIG)
@@ -66,4 +81,4 @@ def test_the_profile_names_kernels_and_not_the_loops_around_them():
 def test_a_mistake_gets_a_message_and_no_traceback():
     run = benchmark("hrm", "--checkpoint=run")
     assert (run.returncode, run.stderr.splitlines()[-1][:6]) == (1, "error:")
-    assert "Give both" in run.stderr
+    assert "Give --data too" in run.stderr
