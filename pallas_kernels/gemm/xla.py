@@ -16,7 +16,8 @@ from pallas_kernels import bits
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Matrix, Problem
 
 _CPU_BLOCK = 256, 4096  # Decoded, such a block stays in the cache.
-_CPU_PARTIAL_SUMS = 128
+_CPU_PARTIAL_SUMS = 32
+_CPU_TERMS_PER_PASS = 4  # With one, the partial sums would move more bytes than the weight does.
 _TENSOR_CORE_BLOCK_K = 1024  # Tensor cores truncate as they accumulate.
 _FLOAT_BLOCK_K = 4096
 
@@ -83,14 +84,18 @@ def _multiply_and_reduce(a: Matrix, b: Matrix) -> jax.Array:
 
 def _sum_scaled_rows(a: Matrix, b: Matrix) -> jax.Array:
     """For a row vector on a CPU. Element-wise sums fuse with the decoding; a dot would not."""
-    k, rows = b.shape[-2], min(b.shape[-2], _CPU_PARTIAL_SUMS)
+    k, rows, per_pass = b.shape[-2], _CPU_PARTIAL_SUMS, _CPU_PARTIAL_SUMS * _CPU_TERMS_PER_PASS
+    rest = k % per_pass
+
+    def terms(start: jax.Array | int, size: int) -> jax.Array:
+        x, y = _decode(_part(a, -1, start, size), _part(b, -2, start, size))
+        return (x if a.transposed else x.mT) * y
 
     def add(sums: jax.Array, start: jax.Array | int, size: int) -> jax.Array:
-        x, y = _decode(_part(a, -1, start, size), _part(b, -2, start, size))
-        terms = (x if a.transposed else x.mT) * y
-        return sums + jnp.pad(terms, [(0, 0)] * (y.ndim - 2) + [(0, rows - size), (0, 0)])
+        return sums + sum(terms(start + i, rows) for i in range(0, size, rows))
 
-    return _in_blocks(add, zeros(a, b).repeat(rows, -2), k, rows).sum(-2, keepdims=True)
+    sums = _in_blocks(add, zeros(a, b).repeat(rows, -2), k - rest, per_pass)
+    return sums.sum(-2, keepdims=True) + terms(k - rest, rest).sum(-2, keepdims=True)
 
 
 def _decode(a: Matrix, b: Matrix) -> tuple[jax.Array, jax.Array]:

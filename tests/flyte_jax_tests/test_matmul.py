@@ -36,6 +36,13 @@ def test_error_is_within_the_contract(backend, kinds, k):
             assert error(result, x @ y) <= tolerance(*kinds)
 
 
+@pytest.mark.parametrize(("k", "n"), [(127, 64), (128, 64), (300, 4100), (65_537, 32)])
+def test_a_row_vector_keeps_the_contract_whatever_its_blocks_leave_over(k, n):
+    (a, x), (b, y) = operand((1, k), positive=True), operand((k, n), seed=1, positive=True)
+    with running("xla") as matmul:
+        assert error(matmul(a, b), x @ y) <= 5e-6
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("k", [65_536, 1 << 19])
 @pytest.mark.parametrize("positive", [False, True])
@@ -227,9 +234,10 @@ def test_narrow_flytes_stay_float32_in_64_bit_mode(x64, backend):
 
 @pytest.mark.parametrize("shape", [(4096, 4096), (128, 131_072)], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_the_cpu_never_decodes_a_whole_weight(shape, transposed):
+@pytest.mark.parametrize("m", [1, 2])
+def test_the_cpu_never_decodes_a_whole_weight(shape, transposed, m):
     w = jax.eval_shape(lambda: fj.encode(jnp.ones(shape[::-1] if transposed else shape), "flyte24"))
-    x = jax.ShapeDtypeStruct((2, shape[0]), jnp.float32)
+    x = jax.ShapeDtypeStruct((m, shape[0]), jnp.float32)
     with jax.default_device(jax.devices("cpu")[0]):
         compiled = jax.jit(lambda x, w: x @ (w.T if transposed else w)).lower(x, w).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 6
