@@ -85,6 +85,11 @@ def check_shapes(config: Config, inputs: jax.Array, puzzle_identifiers: jax.Arra
     for name, array in ("inputs", inputs), ("puzzle_identifiers", puzzle_identifiers):
         if not jnp.issubdtype(array.dtype, jnp.integer):
             raise TypeError(f"Got {name} of type {array.dtype}. Pass integers.")
+    if axis := jax.typeof(inputs).sharding.spec[0]:
+        raise ValueError(
+            f"Got inputs sharded over the Explicit mesh axis {axis!r}. Call the model inside "
+            "jax.shard_map with check_vma=False, so that each device works on its own puzzles."
+        )
 
 
 def initial_latents(params: Params, config: Config, batch_size: int) -> Latents:

@@ -6,7 +6,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hrm
@@ -85,6 +85,21 @@ def test_shard_map_divides_the_puzzles_over_devices(exam):
 
     answer = predict(jax.device_get(exam.params), *exam.puzzles)
     chex.assert_trees_all_close(tuple(answer), exam.answers(exam.first_halt), atol=1e-4)
+
+
+@pytest.mark.parametrize("function", [hrm.apply, hrm.predict])
+def test_puzzles_on_an_explicit_axis_are_sent_to_shard_map(exam, function):
+    mesh, rows = Mesh(jax.devices("cpu")[:4], ("data",), (AxisType.Explicit,)), P("data")
+    params = jax.device_get(exam.params)
+    puzzles = jax.device_put(exam.puzzles, NamedSharding(mesh, rows))
+
+    def answer(*puzzles):
+        return function(params, CONFIG, *puzzles)
+
+    with pytest.raises(ValueError, match=r"Explicit mesh axis 'data'.*shard_map"):
+        answer(*puzzles)
+    remedy = jax.shard_map(answer, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    chex.assert_tree_shape_prefix(jax.eval_shape(remedy, *puzzles), (COUNT,))
 
 
 def test_no_puzzles_get_no_answers(exam):
