@@ -91,14 +91,20 @@ def _attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
 
 
 def _attend_with_cudnn(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    """JAX refuses cuDNN's gradient at an odd length, such as a maze's. Only then does this pad."""
+    cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
     batch, positions = q.shape[:2]
     if positions % 2 == 0:
-        return attend(q, k, v)
-    # JAX refuses cuDNN's gradient at an odd length, such as a maze's.
-    padded = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) for x in (q, k, v))
-    lengths = jnp.full(batch, positions, jnp.int32)
-    return attend(*padded, key_value_seq_lengths=lengths)[:, :positions]
+        return cudnn(q, k, v)
+
+    def padded(*qkv: jax.Array) -> jax.Array:
+        longer = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) for x in qkv)
+        lengths = jnp.full(batch, positions, jnp.int32)
+        return cudnn(*longer, key_value_seq_lengths=lengths)[:, :positions]
+
+    attend = jax.custom_vjp(lambda q, k, v: cudnn(q, k, v))
+    attend.defvjp(functools.partial(jax.vjp, padded), lambda pull_back, g: pull_back(g))
+    return attend(q, k, v)
 
 
 def _suits_cudnn(q: jax.Array) -> bool:

@@ -11,7 +11,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 import flyte_jax as fj
 import hrm
-from hrm import parallel, step, weights
+from hrm import layers, parallel, step, weights
 from hrm.presets import PRESETS
 from pallas_kernels import hardware
 from tests.hrm_tests import models
@@ -153,13 +153,30 @@ def test_the_split_full_precision_step_runs_on_the_kernels():
 
 
 @pytest.mark.lowering
-def test_unfused_bfloat16_attention_runs_on_cudnn_in_both_directions():
+def test_unfused_attention_runs_on_cudnn_and_pads_an_odd_length_only_for_a_gradient():
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     with mock.patch.object(cudnn, "check_cudnn_version", return_value=91200):
         text = lowered_for_h100("H", seq_len=16)  # With the prefix, an odd length.
-    calls = set(re.findall(r"__cudnn\$(\w+)", text))
-    assert calls == {"fmhaSoftmax", "fmhaSoftmaxBackward"}
+    calls = set(re.findall(r"__cudnn\$(\w+).* : \(tensor<128x(\d+)x", text))
+    assert calls == {("fmhaSoftmax", "17"), ("fmhaSoftmax", "18"), ("fmhaSoftmaxBackward", "18")}
+
+
+def test_the_padding_for_cudnn_changes_neither_result_nor_gradient(monkeypatch):
+    attend = jax.nn.dot_product_attention
+
+    def stand_in(*qkv, implementation, **options):
+        return attend(*qkv, implementation="xla", **options)
+
+    def with_gradients(attention):
+        y, pull_back = jax.vjp(attention, *qkv)
+        return attention(*qkv), y, pull_back(g)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    *qkv, g = np.random.default_rng(0).standard_normal((4, 2, 5, 2, 8), np.float32)
+    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+        padded, plain = map(with_gradients, (layers._attend_with_cudnn, layers._attend))
+    chex.assert_trees_all_close(padded, plain, atol=1e-5)
 
 
 @pytest.mark.gpu
