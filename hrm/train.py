@@ -213,17 +213,21 @@ class _Run:
         )
 
 
+def differences(*pairs: tuple[object, object]) -> list[str]:
+    """Describes each field in which a run's saved settings differ from those asked for."""
+    return [
+        f"{name}={getattr(saved, name, None)!r}, not {value!r}"
+        for saved, asked in pairs
+        for name, value in vars(asked).items()
+        if getattr(saved, name, None) != value
+    ]
+
+
 def _resume(job: Job, folder: Path) -> TrainState:
     saved = checkpoint.read(folder)
     saved.check_reads(job.training.description)
     pairs = [(saved.config, job.config), (saved.recipe, job.recipe)]
-    changes = [
-        f"{name}={getattr(old, name, None)!r}, not {value!r}"
-        for old, new in [*pairs, (saved.description, job.training.description)]
-        for name, value in vars(new).items()
-        if getattr(old, name, None) != value
-    ]
-    if changes:
+    if changes := differences(*pairs, (saved.description, job.training.description)):
         raise ValueError(
             f"The run in {job.out} has {'; '.join(changes)}. To resume it, repeat its flags and "
             "data. To start afresh, name a new folder."

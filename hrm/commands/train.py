@@ -16,7 +16,7 @@ from hrm.commands import options
 from hrm.config import DATA_FIELDS, Config, sizes_of
 from hrm.presets import PRESETS, SUPERSEDED, Preset
 from hrm.recipe import Recipe
-from hrm.train import Job, train
+from hrm.train import Job, differences, train
 
 _MODEL_FIELDS = [name for name in options.field_names(Config) if name not in DATA_FIELDS]
 _JOB_FIELDS = "validate_every", "validation_size", "log_every", "time_limit"
@@ -62,13 +62,16 @@ def run(values: flags.FlagValues) -> None:
 
 def _preset(values: flags.FlagValues, description: data.Description, out: Path) -> Preset:
     """Returns the preset named, as it was when the run in `out` began."""
-    if latest := checkpoint.newest(out / checkpoint.LATEST):
-        saved = checkpoint.read_settings(latest)
-        for preset in SUPERSEDED.get(values.preset, []):
-            config = _config(values, description, preset)
-            if saved == (config, _recipe(values, description, preset)):
-                return preset
-    return PRESETS[values.preset]
+    if not (latest := checkpoint.newest(out / checkpoint.LATEST)):
+        return PRESETS[values.preset]
+    saved = checkpoint.read_settings(latest)
+
+    def distance(preset: Preset) -> int:
+        asked = _config(values, description, preset), _recipe(values, description, preset)
+        return len(differences(*zip(saved, asked, strict=True)))
+
+    # The nearest, so that a refusal lists only what the flags have changed.
+    return min([*SUPERSEDED.get(values.preset, []), PRESETS[values.preset]], key=distance)
 
 
 def _config(values: flags.FlagValues, description: data.Description, preset: Preset) -> Config:

@@ -200,14 +200,15 @@ def test_the_published_preset_counts_its_steps_in_epochs(dataset, tmp_path, monk
 
 def test_a_run_resumes_with_the_preset_that_it_began_with(dataset, tmp_path, monkeypatch):
     narrow = {"hidden_size": 16, "puzzle_emb_ndim": 16}
-    sizes = {name: getattr(data.load(dataset, "train").description, name) for name in DATA_FIELDS}
+    description = data.load(dataset, "train").description
+    sizes = {name: getattr(description, name) for name in DATA_FIELDS}
     config = hrm.Config(**sizes, **narrow, num_heads=4, H_layers=2, L_layers=2)
     rates = {"lr": 4e-4, "puzzle_emb_lr": 4e-4, "lr_warmup_steps": 300, "lr_min_ratio": 0.1}
     recipe = hrm.Recipe(steps=28_000, batch_size=256, average_decay=0.999, augment=True, **rates)
     params = hrm.init(jax.random.key(0), config, "flyte24")
-    checkpoint.write(tmp_path / "latest", checkpoint.Checkpoint(params, config, recipe=recipe))
+    checkpoint.write(tmp_path / "latest", checkpoint.Checkpoint(params, config, description, recipe))
     flags = "train", f"--data={dataset}", *(f"--{name}={size}" for name, size in narrow.items())
-    assert "H_cycles=2, not 3" in refusal(*flags, f"--out={tmp_path}", "--H_cycles=3")
+    assert "has H_cycles=2, not 3. To" in refusal(*flags, f"--out={tmp_path}", "--H_cycles=3")
 
     jobs = []
     monkeypatch.setattr("hrm.commands.train.train", lambda job, _: jobs.append(job) or 0)
