@@ -7,7 +7,7 @@ python -m benchmarks.hrm --checkpoint=run --data=sudoku9               # puzzles
 """
 
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 import jax
 from absl import app, flags
@@ -15,14 +15,13 @@ from absl import app, flags
 import hrm
 from benchmarks import hrm_loop, hrm_solving, hrm_steps, report
 from hrm import data
-from hrm.memory import Routing
 from hrm.presets import PRESETS
 
 _PRESET = flags.DEFINE_enum("preset", "published", list(PRESETS), "The model to time.")
 _SEQ_LEN = flags.DEFINE_integer("seq_len", 81, "Tokens in its puzzles.")
 _VOCAB_SIZE = flags.DEFINE_integer("vocab_size", 11, "Kinds of token.")
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "Default: 384 in steps, 128 in solving.", 1)
-_ROUTINGS = flags.DEFINE_list("routings", list(get_args(Routing)), "Any of split, L and H.")
+_ROUTINGS = flags.DEFINE_list("routings", ["L", "split", "H"], "Any of split, L and H.")
 _KERNELS = flags.DEFINE_integer("kernels", 12, "How many of a step's longest kernels to list.", 0)
 _CHECKPOINT = flags.DEFINE_string("checkpoint", None, "A trained model, to time its solving.")
 _DATA = flags.DEFINE_string("data", None, "The dataset that it solves. Alone: one to train on.")
@@ -45,7 +44,7 @@ def _refuse(unused: Sequence[flags.FlagHolder[Any]], subject: str) -> None:
 
 
 def _time_steps() -> None:
-    _refuse([_STEPS, _PUZZLES], "single steps")
+    _refuse([_STEPS], "single steps")
     sizes = {"seq_len": _SEQ_LEN.value, "vocab_size": _VOCAB_SIZE.value}
     config = hrm.Config(**{**PRESETS[_PRESET.value].config, **sizes})
     totals, kernels = hrm_steps.benchmark(
@@ -70,7 +69,7 @@ def _time_loop(folder: str) -> None:
 def _time_solving(path: str) -> None:
     if not _DATA.value:
         raise ValueError(f"Got --checkpoint={path}. Give --data too, for its puzzles.")
-    _refuse([_PRESET, _SEQ_LEN, _VOCAB_SIZE, _KERNELS, _STEPS], "a checkpoint")
+    _refuse([_PRESET, _SEQ_LEN, _VOCAB_SIZE, _STEPS], "a checkpoint")
     checkpoint, dataset = hrm.load_checkpoint(path), data.load(_DATA.value, "test")
     checkpoint.check_reads(dataset.description)
     puzzles = next(dataset.test_batches(min(_PUZZLES.value, len(dataset))))

@@ -80,7 +80,7 @@ def benchmark(
             **{f"{kind}_ms": each[name] / 1e3 for kind, each in times.items()},
             **{f"{kind}_speedup": times[kind][_BASELINE] / times[kind][name] for kind in calls},
             "peak_mib": timing.peak_bytes(contender.program) / 2**20,
-            "first_step_s": contender.first_step_seconds,
+            **({"first_step_s": contender.first_step_seconds} if name == routings[0] else {}),
             **errors[name],
         }
         for name, contender in contenders.items()
@@ -96,7 +96,8 @@ def _contenders(
     config: hrm.Config, batch_size: int, routings: Sequence[Any]
 ) -> dict[str, Contender]:
     planner = functools.partial(hrm.MemoryTierManager().plan, hrm.workload(config, batch_size))
-    plans = {_BASELINE: planner("L", "xla")} | {routing: planner(routing) for routing in routings}
+    # XLA keeps its tuning for the life of a process, so only the first routing starts cold.
+    plans = {routing: planner(routing) for routing in routings} | {_BASELINE: planner("L", "xla")}
     shape = 2, batch_size, config.seq_len
     inputs, labels = np.random.default_rng(0).integers(config.vocab_size, size=shape, dtype="int32")
     ids = np.zeros(batch_size, np.int32)
@@ -109,7 +110,7 @@ def _contenders(
         recipe = hrm.Recipe(10**6, batch_size, weight_format="float32" if is_plain else "flyte24")
         params = fj.decode_tree(flytes) if is_plain else flytes
         contenders[name] = Contender(params, config, recipe, plan, batch)
-    return contenders
+    return {name: contenders[name] for name in (_BASELINE, *routings)}
 
 
 def _check(name: str, contender: Contender, baseline: Contender) -> dict[str, float]:

@@ -28,7 +28,7 @@ def test_steps_are_timed_beside_plain_xla(tmp_path):
     assert [row["contender"] for row in kernels] == ["plain XLA"] * 2 + ["split"] * 2
     assert split["step_speedup"] == pytest.approx(plain["step_ms"] / split["step_ms"], rel=1e-3)
     assert split["gradient_error"] < 0.05
-    assert "gradient_error" not in plain
+    assert split.keys() - plain.keys() == {"first_step_s", "logits_error", "gradient_error"}
 
 
 @pytest.mark.slow
