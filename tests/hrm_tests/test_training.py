@@ -206,7 +206,8 @@ def test_a_run_resumes_with_the_preset_that_it_began_with(dataset, tmp_path, mon
     rates = {"lr": 4e-4, "puzzle_emb_lr": 4e-4, "lr_warmup_steps": 300, "lr_min_ratio": 0.1}
     recipe = hrm.Recipe(steps=28_000, batch_size=256, average_decay=0.999, augment=True, **rates)
     params = hrm.init(jax.random.key(0), config, "flyte24")
-    checkpoint.write(tmp_path / "latest", checkpoint.Checkpoint(params, config, description, recipe))
+    begun = checkpoint.Checkpoint(params, config, description, recipe)
+    checkpoint.write(tmp_path / "latest", begun)
     flags = "train", f"--data={dataset}", *(f"--{name}={size}" for name, size in narrow.items())
     assert "has H_cycles=2, not 3. To" in refusal(*flags, f"--out={tmp_path}", "--H_cycles=3")
 
