@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.block import attention_schedule, products
-from pallas_kernels.block.attention_schedule import HEAD_SIZE, AttentionSchedule
+from pallas_kernels.block.attention_schedule import HEAD_SIZE
 
 
 class Workload(NamedTuple):
@@ -79,7 +79,7 @@ def candidates(workload: Workload, level: str) -> list[Candidate]:
 
 def _attention(workload: Workload, positions: int) -> Candidate:
     def rung(stages: int) -> Rung:
-        both_ways = (AttentionSchedule(positions, stages, backward) for backward in (False, True))
+        both_ways = attention_schedule.both_ways(positions, stages)
         return Rung(stages, f"{stages}-stage rings", max(each.smem_bytes for each in both_ways))
 
     size, state = workload.hidden / workload.heads, 2 * workload.rows * workload.hidden

@@ -12,6 +12,7 @@ from hrm.config import Config
 from hrm.launches import LevelPlan
 from hrm.weights import Params, Weight
 from pallas_kernels import hardware
+from pallas_kernels.block import rope_table
 from pallas_kernels.block.attention import FusedAttention
 from pallas_kernels.block.attention_schedule import HEAD_SIZE
 from pallas_kernels.block.products import FusedProduct
@@ -73,7 +74,7 @@ def _self_attention(config: Config, tier: LevelPlan, qkv: jax.Array) -> jax.Arra
 def _rotate(x: jax.Array, theta: float) -> jax.Array:
     """Turns features j and j + half of each head by an angle that grows with the position."""
     positions, half = x.shape[1], x.shape[3] // 2
-    angles = np.outer(np.arange(positions), theta ** (-np.arange(half) / half))[None, :, None, None]
+    angles = rope_table.angles(positions, half, theta)[None, :, None, None]
     cos, sin = np.float32(np.cos(angles)), np.float32(np.sin(angles) * [[-1], [1]])
     # With no concatenation here, XLA makes the queries, keys and values in one pass.
     pairs = x.astype(jnp.float32).reshape(*x.shape[:3], 2, half)

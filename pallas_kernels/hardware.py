@@ -32,6 +32,11 @@ def find_gpu() -> Gpu | None:
     return Gpu(device.device_kind, device.core_count, device.compute_capability == "9.0")
 
 
+def count_cores() -> int:
+    """Returns those of the GPU. A machine without one lowers and interprets as for an H100."""
+    return (find_gpu() or H100).cores
+
+
 def has_tpu() -> bool:
     described = jax.sharding.get_abstract_mesh().abstract_device
     return (described.platform if described else jax.default_backend()) == "tpu"

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import hardware, launch
+from pallas_kernels.block import rope_table
 from pallas_kernels.block.attention_schedule import HEAD_SIZE, AttentionSchedule, padded_length
 
 
@@ -34,7 +35,7 @@ def _run(
     """Launches the forward kernel or, given the `rest` of its inputs, the backward one."""
     # Imported here, because Pallas takes a second to import.
     from pallas_kernels import program
-    from pallas_kernels.block import attention_kernels, attention_pipeline, rope
+    from pallas_kernels.block import attention_kernels, attention_pipeline
 
     batch, heads, padded = _per_row(qkv).shape
     schedule = AttentionSchedule(qkv.shape[1], op.stages, is_backward=bool(rest))
@@ -43,10 +44,10 @@ def _run(
     results = program.run(
         "flyte_attention_backward" if rest else "flyte_attention",
         functools.partial(kernel, schedule),
-        inputs=(qkv, op.theta and jnp.asarray(rope.table(padded, op.theta)), *rest),
+        inputs=(qkv, op.theta and jnp.asarray(rope_table.in_strips(padded, op.theta)), *rest),
         outputs=outputs,
         scratch=attention_pipeline.Scratch.types(schedule),
-        programs=program.fewest(tasks, (hardware.find_gpu() or hardware.H100).cores),
+        programs=program.fewest(tasks, hardware.count_cores()),
         warpgroups=schedule.consumers + 2,
     )
     return launch.vary_alike(results, like=[qkv])

@@ -82,10 +82,14 @@ class AttentionSchedule:
         return tiers.footprint(buffers, barriers=2 * self.stages + 4 * self.slots)
 
 
+def both_ways(positions: int, stages: int) -> list[AttentionSchedule]:
+    """Returns the schedules of the forward and of the backward kernel."""
+    return [AttentionSchedule(positions, stages, is_backward) for is_backward in (False, True)]
+
+
 def padded_length(positions: int) -> int:
     """Returns the rows that either kernel touches in an array which does not go through TMA."""
-    both_ways = (AttentionSchedule(positions, 1, is_backward) for is_backward in (False, True))
-    return max(round_up(positions, each.own_rows) for each in both_ways)
+    return max(round_up(positions, each.own_rows) for each in both_ways(positions, 1))
 
 
 def _as_loaded(rows: int) -> Block:

@@ -105,7 +105,7 @@ def _run(
         Matrix((as_stack(x),)),
         Matrix((weight[None],), transposed=True),
         plan,
-        (hardware.find_gpu() or hardware.H100).cores,
+        hardware.count_cores(),
         pipeline.Epilogue(f"flyte_gemm_{op.kind}", finish, widths),
         *map(as_stack, residual),
     )

@@ -6,7 +6,6 @@ import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
-import numpy as np
 
 from pallas_kernels.block.attention_schedule import HEAD_SIZE
 from pallas_kernels.gemm.schedule import WGMMA_ROWS
@@ -16,14 +15,6 @@ from pallas_kernels.ring import Index, Ref
 Angles = Sequence[jax.Array]  # Cosines and sines.
 
 _HALF = HEAD_SIZE // 2
-_STRIP = 8  # The columns that a warp loads at once. Stored apart, they are contiguous.
-
-
-def table(positions: int, theta: float) -> np.ndarray:
-    """Returns the cosines and the sines, each indexed [strip, position, column]."""
-    angles = np.outer(np.arange(positions), theta ** (-np.arange(_HALF) / _HALF))
-    strips = angles.reshape(positions, -1, _STRIP).swapaxes(0, 1)
-    return np.array([np.cos(strips), np.sin(strips)], np.float32)
 
 
 def load_angles(table: Ref | None, position: Index) -> Angles | None:
