@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import flyte_jax as fj
 from pallas_kernels import hardware
@@ -62,10 +62,10 @@ def compilers_smem(function, *args):
     return [core._smem_tree_size(call.args[4]) for call in launch.call_args_list]
 
 
-def as_if_on(name=hardware.H100.name, **axes):
+def as_if_on(name=hardware.H100.name, axis_type=AxisType.Explicit, **axes):
     """A context in which products are chosen for a device that need not be there."""
     is_tpu = name.startswith("TPU")
-    types = (jax.sharding.AxisType.Explicit,) * len(axes)
+    types = (axis_type,) * len(axes)
     device = AbstractDevice(
         device_kind=name, num_cores=1 if is_tpu else 132, platform="tpu" if is_tpu else "cuda"
     )

@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import flyte_jax as fj
 import hrm
 from hrm import layers, weights
 from hrm.launches import Fusion
-from pallas_kernels import hardware
 from tests.hrm_tests import models, oracle
 from tests.hrm_tests.models import by_name, random_batch, random_weights
 from tests.products import GPU, INTERPRETER, as_if_on, context_of, error, kernels, operand
@@ -126,16 +125,14 @@ def test_another_models_plan_is_refused(heads, message):
 
 @pytest.mark.lowering
 def test_the_fused_kernels_go_under_vmap_and_shard_map():
-    device = AbstractDevice(device_kind=hardware.H100.name, num_cores=132, platform="cuda")
-    mesh = AbstractMesh((2,), ("data",), (AxisType.Auto,), abstract_device=device)
     blocks, plan = shapes(CONFIG)[0]["L_level"]["layers"]["0"], plan_for(CONFIG).L
 
-    @jax.shard_map(mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
+    @jax.shard_map(in_specs=(P(), P("data")), out_specs=P("data"))
     @functools.partial(jax.vmap, in_axes=(None, 0))
     def run(block, h):
         return plan.run(lambda tier, h: layers.block(block, CONFIG, tier, h), h)
 
-    with jax.sharding.use_abstract_mesh(mesh):
+    with as_if_on(axis_type=AxisType.Auto, data=2):
         h = jax.ShapeDtypeStruct((4, 1, 17, 128), jnp.bfloat16)
         assert set(kernels(fj.grad(lambda *args: run(*args).sum()), blocks, h)) == FUSED | BACKWARD
 

@@ -7,15 +7,15 @@ import chex
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
+from jax.sharding import AxisType, Mesh
 
 import flyte_jax as fj
 import hrm
 from hrm import layers, parallel, step, weights
 from hrm.presets import PRESETS
-from pallas_kernels import hardware
 from tests.hrm_tests import models
 from tests.hrm_tests.models import CONFIG, RECIPE, by_name, random_batch, random_weights
+from tests.products import as_if_on
 
 MILLION = models.config(num_puzzle_identifiers=1_000_000)
 IDS = np.int32([0, 999_999, 7, 0, 5, 7, 999_999, 0])  # Each repeat is on another of four devices.
@@ -134,11 +134,10 @@ def lowered_for_h100(routing, seq_len=81, **changes):
     shallow = {"H_layers": 1, "L_layers": 1, "H_cycles": 1, "L_cycles": 1, "expansion": 1.5}
     config = hrm.Config(seq_len, 11, **PRESETS["small"].config | shallow | changes)
     recipe = hrm.Recipe(**PRESETS["small"].recipe)
-    device = AbstractDevice(device_kind=hardware.H100.name, num_cores=132, platform="cuda")
-    mesh = AbstractMesh((2,), ("data",), (AxisType.Auto,), abstract_device=device)
     state = hrm.init_training.eval_shape(config, recipe)
     plan = hrm.MemoryTierManager().plan(hrm.workload(config, recipe.batch_size // 2), routing)
-    with jax.sharding.use_abstract_mesh(mesh):
+    with as_if_on(axis_type=AxisType.Auto, data=2):
+        mesh = jax.sharding.get_abstract_mesh()
         traced = hrm.train_step.trace(state, state.carry.batch, config, recipe, plan, mesh)
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 

@@ -22,7 +22,7 @@ import flyte_jax as fj
 import hrm
 from hrm import array_store, checkpoint, data, inference, train
 from hrm.commands import solve
-from hrm.config import DATA_FIELDS
+from hrm.config import DATA_FIELDS, sizes_of
 from tests.hrm_tests import oracle
 from tests.hrm_tests.models import CONFIG, RECIPE, by_name, command, refusal
 
@@ -201,8 +201,7 @@ def test_the_published_preset_counts_its_steps_in_epochs(dataset, tmp_path, monk
 def test_a_run_resumes_with_the_preset_that_it_began_with(dataset, tmp_path, monkeypatch):
     narrow = {"hidden_size": 16, "puzzle_emb_ndim": 16}
     description = data.load(dataset, "train").description
-    sizes = {name: getattr(description, name) for name in DATA_FIELDS}
-    config = hrm.Config(**sizes, **narrow, num_heads=4, H_layers=2, L_layers=2)
+    config = hrm.Config(**sizes_of(description), **narrow, num_heads=4, H_layers=2, L_layers=2)
     rates = {"lr": 4e-4, "puzzle_emb_lr": 4e-4, "lr_warmup_steps": 300, "lr_min_ratio": 0.1}
     recipe = hrm.Recipe(steps=28_000, batch_size=256, average_decay=0.999, augment=True, **rates)
     params = hrm.init(jax.random.key(0), config, "flyte24")
