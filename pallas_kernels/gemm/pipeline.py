@@ -172,7 +172,7 @@ def _multiply(
 
     A product of one pass does one of `chores` in each step, while the tensor cores work.
     """
-    shape, end = schedule.register_block, start + schedule.steps
+    shape, steps = schedule.register_block, schedule.steps
     accumulator = plgpu.ACC(shape, jnp.float32)
 
     def begin(step: jax.Array, cross: Ref, main: Ref) -> None:
@@ -185,17 +185,17 @@ def _multiply(
     def accumulate_one_pass(main: Ref) -> jax.Array:
         """Keeps a step in flight, so that one consumer alone can keep the tensor cores busy."""
 
-        @pl.loop(0, schedule.steps)
+        @pl.loop(0, steps)
         def _(k: jax.Array) -> None:
             begin(start + k, None, main)
             plgpu.wgmma_wait(schedule.config.block_k // schedule.depth)
             pl.when(k > 0)(lambda: scratch.ring.release(start + k - 1))
-            for index, chore in enumerate(chores[: schedule.steps]):
+            for index, chore in enumerate(chores[:steps]):
                 pl.when(k == index)(chore)
 
-        _do(chores[schedule.steps :])
+        _do(chores[steps:])
         band = main[...]
-        scratch.ring.release(end - 1)
+        scratch.ring.release(start + steps - 1)
         return band
 
     def accumulate(first: Index, last: Index, cross: Ref, main: Ref) -> jax.Array:
@@ -214,11 +214,13 @@ def _multiply(
         length = _FLUSH_K // schedule.config.block_k
 
         def add_chunk(chunk: jax.Array, total: jax.Array) -> jax.Array:
-            bounds = start + chunk * length, jnp.minimum(start + (chunk + 1) * length, end)
+            # With `start` inside the minimum, the compiler would move the loop's addresses out of
+            # its uniform registers, and large products would take 9% longer.
+            bounds = start + chunk * length, start + jnp.minimum((chunk + 1) * length, steps)
             return total + pl.run_scoped(functools.partial(accumulate, *bounds, cross), accumulator)
 
         zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), stages.WGMMA)
-        total = lax.fori_loop(0, cdiv(schedule.steps, length), add_chunk, zeros)
+        total = lax.fori_loop(0, cdiv(steps, length), add_chunk, zeros)
         return bits.add_cross_terms(total, cross[...])
 
     summing = accumulate_one_pass if schedule.problem.passes == 1 else sum_in_chunks
