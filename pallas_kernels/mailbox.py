@@ -27,8 +27,7 @@ class Board(NamedTuple):
 
     def post(self, round_: Index, start: Index, own: jax.Array) -> None:
         store_anyhow(self.numbers.at[round_ & 1, pl.ds(start, len(own))], own)
-        plgpu.commit_smem()  # One thread arrives for the whole warpgroup, so all must be done.
-        plgpu.barrier_arrive(self.posted)
+        _arrive(self.posted)
 
     def wait(self, round_: Index) -> Ref:
         plgpu.barrier_wait(self.posted)
@@ -57,6 +56,10 @@ class Mailbox(NamedTuple):
         return other
 
     def _meet(self, warpgroup: jax.Array) -> None:
-        plgpu.commit_smem()  # One thread arrives for the whole warpgroup, so all must be done.
-        plgpu.barrier_arrive(self.meetings.at[warpgroup])
+        _arrive(self.meetings.at[warpgroup])
         plgpu.barrier_wait(self.meetings.at[warpgroup])
+
+
+def _arrive(barrier: Ref) -> None:
+    plgpu.commit_smem()  # One thread arrives for the whole warpgroup, so all must be done.
+    plgpu.barrier_arrive(barrier)

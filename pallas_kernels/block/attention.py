@@ -8,7 +8,14 @@ import jax.numpy as jnp
 
 from pallas_kernels import hardware, launch
 from pallas_kernels.block import rope_table
-from pallas_kernels.block.attention_schedule import HEAD_SIZE, AttentionSchedule, padded_length
+from pallas_kernels.block.attention_schedule import (
+    HEAD_SIZE,
+    AttentionSchedule,
+    is_short,
+    padded_length,
+)
+
+_Saved = tuple[jax.Array, jax.Array, jax.Array | None]  # A short sequence needs no output kept.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,17 +79,14 @@ def _attend(op: FusedAttention, qkv: jax.Array) -> jax.Array:
     return _forward(op, qkv)[0]  # The totals cost less to store than a second kernel to compile.
 
 
-def _forward(op: FusedAttention, qkv: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+def _forward(op: FusedAttention, qkv: jax.Array) -> tuple[jax.Array, _Saved]:
     out, log_totals = _run(op, (_packed(qkv, 1), _per_row(qkv)), qkv)
-    return out, (qkv, out, log_totals)
+    return out, (qkv, log_totals, None if is_short(qkv.shape[1]) else out)
 
 
-def _backward(
-    op: FusedAttention, saved: tuple[jax.Array, ...], g: jax.Array
-) -> tuple[jax.Array, ...]:
-    qkv, out, log_totals = saved
-    sums_itself = AttentionSchedule(qkv.shape[1], op.stages, is_backward=True).board_block
-    alongs = None if sums_itself else _sum_along(g, out, log_totals.shape[2])
+def _backward(op: FusedAttention, saved: _Saved, g: jax.Array) -> tuple[jax.Array, ...]:
+    qkv, log_totals, out = saved
+    alongs = None if out is None else _sum_along(g, out, log_totals.shape[2])
     return tuple(_run(op, (_packed(qkv, 3),), qkv, g, log_totals, alongs))
 
 

@@ -107,7 +107,7 @@ def _by_queries(log_totals: Ref, alongs: Ref, dq: Heads, band: Band) -> None:
             by_scores = shares * (by_shares - _spread(along, shares))
             plgpu.wgmma(by_q, by_scores.astype(jnp.bfloat16), k)
             if board:
-                board.post(band.task.turn >> 1, band.row, along)
+                board.post(band.task.round, band.row, along)
             plgpu.wgmma_wait(0)
             band.release(step)
 
@@ -122,7 +122,7 @@ def _by_keys(log_totals: Ref, alongs: Ref, dk: Heads, dv: Heads, band: Band) -> 
 
     def find_along(step: jax.Array) -> Ref:
         if board := band.scratch.board:
-            return board.wait(band.task.turn >> 1).at[pl.ds(0, band.schedule.span)]
+            return board.wait(band.task.round).at[pl.ds(0, band.schedule.span)]
         return band.per_column(alongs, step)
 
     def accumulate(by_k: Ref, by_v: Ref) -> tuple[jax.Array, jax.Array]:

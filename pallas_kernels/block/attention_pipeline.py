@@ -33,8 +33,9 @@ class Heads(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One pass over a block of own rows. Its program has made `turn` passes before it."""
+    """One pass over a block of own rows. Before it came `round` blocks, and `turn` passes."""
 
+    round: jax.Array
     turn: jax.Array
     sequence: jax.Array
     head: jax.Array
@@ -137,12 +138,12 @@ def run(
 
     def for_each_pass(body: Callable[[Pass, Task], None], first: Index = 0, step: int = 1) -> None:
         @pl.loop(first, program.count_turns(tasks), step=step)
-        def _(turn: jax.Array) -> None:
-            task = program.find_task(tasks, turn, backwards=True)
+        def _(round_: jax.Array) -> None:
+            task = program.find_task(tasks, round_, backwards=True)
             rest, block = program.divide(task, schedule.blocks)
             sequence, head = program.divide(rest, heads)
             for index, each in enumerate(passes):
-                body(each, Task(turn * len(passes) + index, sequence, head, block))
+                body(each, Task(round_, round_ * len(passes) + index, sequence, head, block))
 
     def consume(consumer: jax.Array) -> None:
         band = functools.partial(Band, schedule, scratch, table, consumer)

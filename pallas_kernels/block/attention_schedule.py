@@ -59,8 +59,8 @@ class AttentionSchedule:
 
     @property
     def span(self) -> int:
-        """The streamed rows in one step: all, if registers can hold their scores."""
-        return round_up(self.positions, _STRIP) if self.positions <= 96 else 64
+        """The streamed rows in one step."""
+        return round_up(self.positions, _STRIP) if is_short(self.positions) else 64
 
     @property
     def steps(self) -> int:
@@ -91,7 +91,7 @@ class AttentionSchedule:
     @property
     def board_block(self) -> Block | None:
         """If one step holds all keys, the gradient's first pass has a sum to show its second."""
-        if not self.is_backward or self.steps > 1:
+        if not (self.is_backward and is_short(self.positions)):
             return None
         return Block((2, self.own_rows), np.dtype(np.float32), self.own_rows)
 
@@ -102,6 +102,11 @@ class AttentionSchedule:
         buffers += [(self.consumers, self.outbox_block)]
         boards = [(1, self.board_block)] if self.board_block else []
         return tiers.footprint(buffers + boards, 2 * self.stages + 4 * self.slots + len(boards))
+
+
+def is_short(positions: int) -> bool:
+    """Returns whether registers can hold the scores of all keys, so that one step takes them."""
+    return positions <= 96
 
 
 def both_ways(positions: int, stages: int) -> list[AttentionSchedule]:
