@@ -1,9 +1,11 @@
 """The training loop: it steps, logs, validates and saves, and resumes where it stopped."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,8 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from hrm import checkpoint, curve, inference, parallel
+from hrm import checkpoint, curve, feed, inference, parallel
+from hrm.act import Batch
 from hrm.checkpoint import BEST, LATEST, Checkpoint
 from hrm.config import Config
 from hrm.data import Dataset
@@ -109,10 +112,11 @@ class _Run:
         self._compile()
         start, burst = time.monotonic(), 1
         hidden = jax.process_index() != 0
-        with tqdm(total=job.recipe.steps, initial=self.step, unit="step", disable=hidden) as bar:
+        bar = tqdm(total=job.recipe.steps, initial=self.step, unit="step", disable=hidden)
+        with bar, self._batches() as batches:
             while burst:
                 burst_start = time.monotonic()
-                record = self._run_steps(burst)
+                record = self._run_steps(itertools.islice(batches, burst))
                 now = time.monotonic()
                 bar.set_postfix_str(_progress(record), refresh=False)
                 bar.update(burst)
@@ -124,25 +128,28 @@ class _Run:
         _say(f"Ran {steps:,} steps in {seconds:.1f} s, {1000 * seconds / steps:.2f} ms each.")
 
     def _compile(self) -> None:
-        """Runs both programs once and drops the results, before the clock starts."""
+        """Runs each program once and drops the results, before the clock starts."""
         start, job = time.monotonic(), self.job
         _say("Compiling.")
         copy = parallel.place(parallel.fetch(self.state), job.mesh, STATE_SPECS)
-        _, sums = self._step(copy)
+        with self._batches() as batches:
+            _, sums = self._step(copy, next(batches))
         jax.block_until_ready(_add(sums, sums))
         self._evaluate(self.state.params, examples=1)
         _say(f"Compiled in {time.monotonic() - start:.1f} s.")
 
-    def _step(self, state: TrainState) -> tuple[TrainState, Sums]:
+    def _batches(self) -> contextlib.AbstractContextManager[Iterator[Batch]]:
         job = self.job
-        batch = job.training.training_batch(self.step, job.recipe.batch_size, job.recipe.seed)
-        batch = parallel.place(batch, job.mesh, parallel.BY_ROWS)
+        return contextlib.closing(feed.batches(job.training, job.recipe, job.mesh, self.step))
+
+    def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Sums]:
+        job = self.job
         return train_step(state, batch, job.config, job.recipe, job.plan, job.mesh)
 
-    def _run_steps(self, count: int) -> Record:
+    def _run_steps(self, batches: Iterable[Batch]) -> Record:
         """Queues steps without waiting, and then returns the means since the last record."""
-        for _ in range(count):
-            self.state, sums = self._step(self.state)
+        for batch in batches:
+            self.state, sums = self._step(self.state, batch)
             self.totals = _add(self.totals, sums) if self.totals else sums
             self.step += 1
         totals = jax.tree.map(float, jax.device_get(self.totals))
