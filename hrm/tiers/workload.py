@@ -22,6 +22,7 @@ class Workload(NamedTuple):
       positions: The length of a sequence, or None to leave attention unfused.
       heads: Attention heads.
       narrow_levels: The levels that are in bfloat16 even if `dtype` is wider.
+      normed_mlp: Whether the MLP norms its hidden layer.
     """
 
     rows: int
@@ -34,10 +35,12 @@ class Workload(NamedTuple):
     positions: int | None = None
     heads: int = 1
     narrow_levels: tuple[str, ...] = ()
+    normed_mlp: bool = False
 
     @property
     def layer(self) -> LayerShape:
-        return LayerShape(self.rows, self.hidden, self.intermediate, self.positions, self.heads)
+        sizes = self.rows, self.hidden, self.intermediate, self.positions, self.heads
+        return LayerShape(*sizes, normed_mlp=self.normed_mlp)
 
     def is_bfloat16(self, level: str) -> bool:
         return jnp.dtype(self.dtype) == jnp.bfloat16 or level in self.narrow_levels

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels import platforms
 from pallas_kernels.transformer import linear, normed_linear, product_launch
@@ -21,15 +22,22 @@ Arrays = tuple[jax.Array, ...]
 
 
 def mlp_and_norm(
-    kernels: LayerKernels, h: ResidualStream, gate_up: Projection, down: Projection, eps: float
+    kernels: LayerKernels,
+    h: ResidualStream,
+    gate_up: Projection,
+    down: Projection,
+    eps: float,
+    normed: bool = False,
 ) -> ResidualStream:
     """Returns the RMSNorm of `swiglu(h.branch @ gate_up.T) @ down.T + h.skip`, (..., hidden).
 
     `gate_up` is (2 × intermediate, hidden), the gate first, and `down` is (hidden, intermediate).
+    If `normed`, `sigmoid(gate) * rms_norm(gate * up)` takes the place of SwiGLU.
     """
     plan, cores = kernels.plan, kernels.device.cores
-    if plan.fusion.swiglu is None:
-        gated = plan.swiglu(gate_up(h.branch))
+    if plan.fusion.swiglu is None or normed:
+        wide = gate_up(h.branch)
+        gated = _divide_by_rms(plan.swiglu(wide), wide, eps) if normed else plan.swiglu(wide)
         return normed_linear.project_and_norm(kernels, gated, down, h.skip, eps)
     swiglu = FusedProduct("swiglu", plan.fusion.swiglu, cores)
     *operands, skip = platforms.vary_alike([h.branch, gate_up.bfloat16(), down.bfloat16(), h.skip])
@@ -44,7 +52,16 @@ def needs(shape: LayerShape) -> Needs:
     """Those of the gate/up product. The down product's are `normed_linear`'s."""
     rows, hidden, inner = shape.rows, shape.hidden, shape.intermediate
     traffic = [(2 * (rows + 2 * inner) * hidden, 2 * rows * inner)]
+    if shape.normed_mlp:
+        return Needs("gemm+swiglu", [], "its epilogue has no norm", traffic)
     return Needs("gemm+swiglu", *product_launch.options("swiglu", rows, hidden, inner), traffic)
+
+
+def _divide_by_rms(gated: jax.Array, wide: jax.Array, eps: float) -> jax.Array:
+    """Returns SwiGLU's result over the root mean square of each row of gate · up."""
+    gate, up = jnp.split(wide.astype(jnp.float32), 2, axis=-1)
+    scale = lax.rsqrt(jnp.mean(jnp.square(gate * up), axis=-1, keepdims=True) + eps)
+    return (gated.astype(jnp.float32) * scale).astype(gated.dtype)
 
 
 class _Saved(NamedTuple):

@@ -13,6 +13,7 @@ class LayerShape(NamedTuple):
       intermediate: The width of SwiGLU's result.
       positions: The length of a sequence, or None to leave attention unfused.
       heads: Attention heads.
+      normed_mlp: Whether the MLP norms its hidden layer.
     """
 
     rows: int
@@ -20,6 +21,7 @@ class LayerShape(NamedTuple):
     intermediate: int
     positions: int | None
     heads: int
+    normed_mlp: bool = False
 
 
 class Option(NamedTuple):

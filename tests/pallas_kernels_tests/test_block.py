@@ -94,6 +94,17 @@ def gated(g, x, gate_up, down):
     return y, by_wide @ gate_up + by_residual, by_wide.T @ x, by_down
 
 
+def gated_and_normed(g, x, gate_up, down):
+    gate, up = np.split(x @ gate_up.T, 2, -1)
+    sigmoid, both = 1 / (1 + np.exp(-gate)), gate * up
+    rms = np.sqrt(np.mean(both * both, -1, keepdims=True) + EPS)
+    y, g, by_down, by_residual = normed(g, sigmoid * both / rms, down, x)
+    by_both = g * sigmoid / rms - both * np.mean(g * sigmoid * both, -1, keepdims=True) / rms**3
+    by_gate = by_both * up + g * both / rms * sigmoid * (1 - sigmoid)
+    by_wide = np.hstack([by_gate, by_both * gate])
+    return y, by_wide @ gate_up + by_residual, by_wide.T @ x, by_down
+
+
 def weight(outputs, inputs):
     return stored(operand((outputs, inputs), "float32")[1] / np.sqrt(inputs), "bfloat16")
 
@@ -187,6 +198,18 @@ def test_mlp(backend, rows, width, inner, option, fuses_norm):
 
     operands = [operand((rows, width), "bfloat16"), weight(2 * inner, width), weight(width, inner)]
     check(backend, function, gated, operands, width)
+
+
+@pytest.mark.parametrize(("backend", "rows", "width", "inner"), on(TWIN, (5, 128, 256)))
+def test_normed_mlp(backend, rows, width, inner):
+    kernels = layer_kernels(backend)
+
+    def function(x, *weights):
+        stream, weights = ResidualStream(x, x), map(Dense, weights)
+        return rejoined(transformer.mlp_and_norm(kernels, stream, *weights, EPS, normed=True))
+
+    operands = [operand((rows, width), "bfloat16"), weight(2 * inner, width), weight(width, inner)]
+    check(backend, function, gated_and_normed, operands, width)
 
 
 def attended(theta, g, qkv):
