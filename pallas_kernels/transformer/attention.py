@@ -23,7 +23,12 @@ _Saved = tuple[jax.Array, jax.Array, jax.Array | None]  # A short sequence needs
 
 
 def attend(
-    kernels: LayerKernels, qkv: jax.Array, heads: int, theta: float | None, allow_cudnn: bool = True
+    kernels: LayerKernels,
+    qkv: jax.Array,
+    heads: int,
+    theta: float | None,
+    allow_cudnn: bool = True,
+    qk_eps: float | None = None,
 ) -> jax.Array:
     """Returns the attention of each head, side by side: (batch, positions, hidden).
 
@@ -33,15 +38,21 @@ def attend(
       heads: How many there are.
       theta: The base of the rotary frequencies, or None to rotate nothing.
       allow_cudnn: Whether the twin may use cuDNN, where the device has it.
+      qk_eps: If given, each head's queries and keys get an RMSNorm with this epsilon and no gain,
+        before they are rotated.
     """
     stages = kernels.plan.fusion.attention
     if stages is None:
-        return attention_twin.attend(kernels.device, qkv, heads, theta, allow_cudnn)
+        return attention_twin.attend(kernels.device, qkv, heads, theta, allow_cudnn, qk_eps)
     if (size := qkv.shape[2] // (3 * heads)) != HEAD_SIZE:
         raise ValueError(
             f"Got heads of {size} features, and a plan that fuses heads of {HEAD_SIZE}. Make the "
             "plan for this model."
         )
+    if qk_eps is not None:
+        q, k, v = jnp.split(qkv.reshape(*qkv.shape[:2], 3 * heads, HEAD_SIZE), 3, axis=2)
+        q, k = attention_twin.norm(q, qk_eps), attention_twin.norm(k, qk_eps)
+        qkv = jnp.concatenate([q, k, v], axis=2).reshape(qkv.shape)
     return _fused(_FusedAttention(stages, theta, kernels.device.cores), qkv)
 
 

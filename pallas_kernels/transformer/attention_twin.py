@@ -1,4 +1,4 @@
-"""Attention where it is not fused: RoPE in XLA, and then cuDNN or XLA."""
+"""Attention where it is not fused: the norm and RoPE in XLA, and then cuDNN or XLA."""
 
 import functools
 
@@ -13,16 +13,29 @@ from pallas_kernels.transformer import rope_table
 
 
 def attend(
-    device: Device, qkv: jax.Array, heads: int, theta: float | None, allow_cudnn: bool
+    device: Device,
+    qkv: jax.Array,
+    heads: int,
+    theta: float | None,
+    allow_cudnn: bool,
+    qk_eps: float | None,
 ) -> jax.Array:
     """Returns what `attention.attend` does, for any type and any even size of head."""
     batch, positions, width = qkv.shape
     q, k, v = jnp.split(qkv.reshape(batch, positions, 3 * heads, width // (3 * heads)), 3, axis=2)
+    if qk_eps is not None:
+        q, k = norm(q, qk_eps), norm(k, qk_eps)
     if theta:
         q, k = _rotate(q, theta), _rotate(k, theta)
     problem = jax.ShapeDtypeStruct(q.shape, q.dtype)
     choice = dispatch.choose((CUDNN, XLA), problem, device, None if allow_cudnn else "xla")
     return choice.run(problem, q, k, v).reshape(batch, positions, width // 3)
+
+
+def norm(x: jax.Array, eps: float) -> jax.Array:
+    """Divides each head by its root mean square."""
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)).astype(x.dtype)
 
 
 def _rotate(x: jax.Array, theta: float) -> jax.Array:

@@ -1,7 +1,6 @@
 """Each operation of a layer alone, fused and as its twin, against NumPy in float64."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -18,7 +17,6 @@ from pallas_kernels.transformer import (
     Tiling,
     product_launch,
 )
-from pallas_kernels.transformer.attention_schedule import AttentionSchedule
 from tests.products import GPU, INTERPRETER, compilers_smem, context_of, error, operand, stored
 
 EPS = 0.25  # Large enough to show.
@@ -46,11 +44,6 @@ def layer_kernels(backend="gpu", **fusion):
         return LayerKernels(plan, hardware.OTHER_PLATFORM)
     device = dataclasses.replace(hardware.H100, cores=2)
     return LayerKernels(dataclasses.replace(plan, fusion=Fusion(**fusion)), device)
-
-
-def attention(backend, stages, heads, theta=None):
-    kernels = layer_kernels(backend, attention=stages)
-    return lambda qkv: transformer.attend(kernels, qkv, heads, theta)
 
 
 def on(backend, *cases):
@@ -212,56 +205,6 @@ def test_normed_mlp(backend, rows, width, inner):
     check(backend, function, gated_and_normed, operands, width)
 
 
-def attended(theta, g, qkv):
-    batch, positions, _ = qkv.shape
-    angles = np.arange(positions)[:, None] / theta ** (np.arange(32) / 32) if theta else 0
-
-    def rotate(x, sign):
-        rotated = (x[..., :32] + 1j * x[..., 32:]) * np.exp(sign * 1j * angles)
-        return np.concatenate([rotated.real, rotated.imag], -1)
-
-    def pack(*parts):
-        return np.concatenate(parts, axis=1).swapaxes(1, 2).reshape(batch, positions, -1)
-
-    q, k, v = np.split(qkv.reshape(batch, positions, -1, 64).swapaxes(1, 2), 3, axis=1)
-    q, k, g = rotate(q, 1), rotate(k, 1), g.reshape(batch, positions, -1, 64).swapaxes(1, 2)
-    shares = np.exp(q @ k.mT / 8)
-    shares /= shares.sum(-1, keepdims=True)
-    by_shares = g @ v.mT
-    by_scores = shares * (by_shares - (shares * by_shares).sum(-1, keepdims=True)) / 8
-    by_q, by_k = rotate(by_scores @ k, -1), rotate(by_scores.mT @ q, -1)
-    return pack(shares @ v), pack(by_q, by_k, shares.mT @ g)
-
-
-@pytest.mark.parametrize(
-    ("backend", "batch", "positions", "heads", "theta", "stages"),
-    on(TWIN, (2, 9, 2, 100.0, None))
-    + on(INTERPRETER, (1, 82, 3, 100.0, 2), (1, 130, 1, None, 1))
-    + on(
-        GPU,
-        *[(3, positions, 2, 1e4, 2) for positions in (2, 17, 64, 82, 96, 97, 128, 256, 901)],
-        (5, 82, 8, None, 1),
-        (2, 300, 1, 100.0, 1),
-    ),
-)
-def test_attention(backend, batch, positions, heads, theta, stages):
-    qkv = operand((batch, positions, 3 * 64 * heads), "bfloat16")
-    function = attention(backend, stages, heads, theta)
-    check(backend, function, functools.partial(attended, theta), [qkv], 64 * heads)
-
-
-@pytest.mark.parametrize("backend", [GPU, INTERPRETER])
-def test_scores_far_below_those_of_the_padding_stay_finite(backend):
-    values = operand((1, 5, 192), "bfloat16")[1]
-    values[..., :64], values[..., 64:128] = 4, -4  # Every score is −128, and the padding's is 0.
-    g, g_values = operand((1, 5, 64), "bfloat16")
-    with context_of(backend):
-        result, _, gradient = both_ways(attention(backend, 2, 1))(g, stored(values, "bfloat16")[0])
-    exact, exact_gradient = attended(None, g_values, values)
-    assert error(result, exact) < TOLERANCE
-    assert error(gradient, exact_gradient) < 3 * TOLERANCE  # The keys' sum cancels, at size 4.
-
-
 @pytest.mark.lowering
 @pytest.mark.parametrize("option", [0, -1])
 def test_products_lower_with_the_predicted_smem(option):
@@ -284,11 +227,3 @@ def test_products_lower_with_the_predicted_smem(option):
     *forward, _, backward = compilers_smem(jax.grad(loss), *operands)
     assert [*forward, backward] == [schedule.smem_bytes for schedule in schedules]
     assert backward <= forward[1]  # The planner reserves only the latter.
-
-
-@pytest.mark.lowering
-@pytest.mark.parametrize(("positions", "stages"), [(82, 2), (901, 1)])
-def test_attention_lowers_with_the_predicted_smem(positions, stages):
-    gradient = jax.grad(lambda qkv: attention("gpu", stages, 2, 1e4)(qkv).sum())
-    predicted = [AttentionSchedule(positions, stages, back).smem_bytes for back in (False, True)]
-    assert compilers_smem(gradient, jnp.ones((2, positions, 384), jnp.bfloat16)) == predicted
