@@ -65,6 +65,8 @@ class MemoryTierManager:
         trips = workload.l_blocks, workload.h_blocks, workload.handovers
         if dtype not in (jnp.bfloat16, jnp.float32) or min(sizes) < 1 or min(trips) < 0:
             raise ValueError(f"Got {workload}. Use positive sizes, and bfloat16 or float32.")
+        if workload.mixer_intermediate and not workload.positions:
+            raise ValueError(f"Got {workload}. Give the positions that its token mixer mixes.")
         ops = transformer.row_operations(workload.layer, dtype)
         state, inner = rows * workload.hidden, rows * workload.intermediate
 
@@ -78,7 +80,8 @@ class MemoryTierManager:
                     manager, settings[part] = manager._fuse(f"{level}.{needs.name}", needs, blocks)
             fusion = transformer.Fusion(**settings)
             # A fused part has no trips to its row kernel, whose XLA twin still runs off Hopper.
-            norms, gates = 0 if fusion.norm else 2 * blocks, 0 if fusion.swiglu else blocks
+            norms = 0 if fusion.norm else len(workload.layer.normed_inputs) * blocks
+            gates = 0 if fusion.swiglu else blocks
             manager, norm = manager._place(f"{level}.norm", tier, ops["norm"], state, norms)
             manager, gate = manager._place(f"{level}.swiglu", tier, ops["swiglu"], inner, gates)
             levels.append(LevelPlan(norm, gate, implementation, fusion))

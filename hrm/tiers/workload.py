@@ -23,6 +23,8 @@ class Workload(NamedTuple):
       heads: Attention heads.
       narrow_levels: The levels that are in bfloat16 even if `dtype` is wider.
       normed_mlp: Whether the MLP norms its hidden layer.
+      mixer_intermediate: The width of the token mixer's SwiGLU, if the blocks have one in place of
+        attention. It needs `positions`.
     """
 
     rows: int
@@ -36,11 +38,12 @@ class Workload(NamedTuple):
     heads: int = 1
     narrow_levels: tuple[str, ...] = ()
     normed_mlp: bool = False
+    mixer_intermediate: int | None = None
 
     @property
     def layer(self) -> LayerShape:
         sizes = self.rows, self.hidden, self.intermediate, self.positions, self.heads
-        return LayerShape(*sizes, normed_mlp=self.normed_mlp)
+        return LayerShape(*sizes, self.normed_mlp, self.mixer_intermediate)
 
     def is_bfloat16(self, level: str) -> bool:
         return jnp.dtype(self.dtype) == jnp.bfloat16 or level in self.narrow_levels

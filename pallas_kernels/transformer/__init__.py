@@ -2,7 +2,7 @@
 
 These names, and those of `pallas_kernels` itself, are all that a model imports. A planner reads
 what each operation needs on chip and makes a `LayerPlan`. Its `run` picks the back end, and hands
-the model the `LayerKernels` that the four operations take.
+the model the `LayerKernels` that the operations take.
 """
 
 from pallas_kernels.dispatch import Implementation
@@ -12,6 +12,7 @@ from pallas_kernels.tiers import SMEM_BYTES
 from pallas_kernels.transformer.attention import attend
 from pallas_kernels.transformer.layer import fused_needs, row_operations
 from pallas_kernels.transformer.linear import project
+from pallas_kernels.transformer.mixer import mix_and_norm
 from pallas_kernels.transformer.mlp import mlp_and_norm
 from pallas_kernels.transformer.needs import LayerShape, Needs
 from pallas_kernels.transformer.normed_linear import project_and_norm
@@ -31,6 +32,7 @@ __all__ = [
     "Tiling",
     "attend",
     "fused_needs",
+    "mix_and_norm",
     "mlp_and_norm",
     "project",
     "project_and_norm",

@@ -4,15 +4,19 @@ import numpy as np
 
 from pallas_kernels.rowwise import rms_norm, swiglu, transfer
 from pallas_kernels.rowwise.rows import RowOp
-from pallas_kernels.transformer import attention, linear, mlp, normed_linear
+from pallas_kernels.transformer import attention, linear, mixer, mlp, normed_linear
 from pallas_kernels.transformer.needs import LayerShape, Needs
 
 
 def fused_needs(shape: LayerShape) -> dict[str, Needs]:
     """Returns the needs of each fused operation in a bfloat16 layer, by its field in `Fusion`."""
+    mixing: dict[str, Needs | None]
+    if shape.mixer_intermediate:
+        mixing = {"mixer": mixer.needs(shape)}
+    else:
+        mixing = {"qkv": linear.needs(shape), "attention": attention.needs(shape)}
     needs = {
-        "qkv": linear.needs(shape),
-        "attention": attention.needs(shape),
+        **mixing,
         "swiglu": mlp.needs(shape),
         "norm": normed_linear.needs(shape),
     }

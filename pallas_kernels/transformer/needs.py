@@ -14,6 +14,8 @@ class LayerShape(NamedTuple):
       positions: The length of a sequence, or None to leave attention unfused.
       heads: Attention heads.
       normed_mlp: Whether the MLP norms its hidden layer.
+      mixer_intermediate: The width of the token mixer's SwiGLU, in a layer that has one in place
+        of attention and its two products. It needs `positions`.
     """
 
     rows: int
@@ -22,6 +24,12 @@ class LayerShape(NamedTuple):
     positions: int | None
     heads: int
     normed_mlp: bool = False
+    mixer_intermediate: int | None = None
+
+    @property
+    def normed_inputs(self) -> tuple[int, ...]:
+        """The width of the input of each product that a norm over the features follows."""
+        return (self.intermediate,) if self.mixer_intermediate else (self.hidden, self.intermediate)
 
 
 class Option(NamedTuple):

@@ -38,10 +38,10 @@ def project_and_norm(
 
 
 def needs(shape: LayerShape) -> Needs:
-    """A layer launches it twice: after attention, and as the MLP's down product."""
+    """A layer launches it after attention, if it has any, and as the MLP's down product."""
     rows, hidden = shape.rows, shape.hidden
     state = 2 * rows * hidden
-    traffic = [(2 * (rows + hidden) * k + state, state) for k in (hidden, shape.intermediate)]
+    traffic = [(2 * (rows + hidden) * k + state, state) for k in shape.normed_inputs]
     return Needs("gemm+norm", *product_launch.options("rms_norm", rows, hidden, hidden), traffic)
 
 

@@ -26,6 +26,7 @@ class Fusion(NamedTuple):
     swiglu: Config | None = None
     norm: Config | None = None
     qkv: Config | None = None
+    mixer: int | None = None  # Its stages.
 
 
 _UNFUSED = Fusion()

@@ -49,7 +49,7 @@ def shapes(config, batch=2):
 
 def test_the_published_model_is_fused_wherever_it_is_on_chip():
     plan, split = plan_for(PUBLISHED), plan_for(PUBLISHED, "split")
-    assert all(plan.L.fusion)
+    assert sum(map(bool, plan.L.fusion)) == 4
     assert plan.H == plan.L == split.L
     assert split.H.fusion == plan_for(PUBLISHED, "L", "xla").L.fusion == Fusion()
     assert (plan.manager.get_stats().hits, spills(plan)) == (5 * 24, {})
