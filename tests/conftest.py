@@ -1,6 +1,7 @@
-"""Settings for the whole suite: several devices, and no implicit promotion."""
+"""Settings for the whole suite: several devices, no implicit promotion, and a compilation cache."""
 
 import gc
+import os
 
 import jax
 import pytest
@@ -27,6 +28,15 @@ def pytest_addoption(parser):
         action="store_true",
         help="Of a parametrised test's cases with the same marks, run only the first.",
     )
+
+
+def pytest_configure(config):
+    """Workers, subprocesses and later runs share what any of them has compiled."""
+    folder = str(config.rootpath / ".pytest_cache" / "jax")
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -362,7 +362,10 @@ def test_a_run_killed_in_a_save_resumes_to_the_same_bits(unbroken, dataset, tmp_
 
 @pytest.mark.slow
 @on_cpu
-def test_a_limit_on_file_size_gets_one_message_and_loses_nothing(dataset, tmp_path, capfd):
+def test_a_limit_on_file_size_gets_one_message_and_loses_nothing(
+    dataset, tmp_path, capfd, monkeypatch
+):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")  # The limit would cut its entries short.
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (14 * 1024,) * 2)"
     assert run_processes(limit, 1, training(dataset, tmp_path)) == [1]
     message = f"error: Could not write {tmp_path}/latest/0, which is unchanged (File too large).\n"
