@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import lax
 
 from pallas_kernels.bits import Planes
 
+T = TypeVar("T")
 Precision = Literal["fast", "high", "highest"]
 
 BFLOAT16, FLOAT16, FLOAT32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
@@ -74,6 +75,10 @@ class Operand:
     @property
     def is_wide(self) -> bool:
         return self.itemsize > FLOAT32.itemsize
+
+    def as_stored(self, outer: T, k: T) -> tuple[T, T]:
+        """Puts two things, for the axis that is kept and for K, in the order of the stored axes."""
+        return (outer, k) if self.k_major else (k, outer)
 
 
 @dataclasses.dataclass(frozen=True)

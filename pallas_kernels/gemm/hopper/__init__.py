@@ -6,7 +6,7 @@ from pallas_kernels import dispatch
 from pallas_kernels.gemm import schemes
 from pallas_kernels.gemm.hopper import tuning
 from pallas_kernels.gemm.hopper.cost import estimate
-from pallas_kernels.gemm.hopper.schedule import Schedule
+from pallas_kernels.gemm.hopper.schedule import Schedule, possible_strategies
 from pallas_kernels.gemm.problem import BFLOAT16, Matrix
 from pallas_kernels.gemm.request import Call, Explanation, GemmBackend, kernel_obstacle
 from pallas_kernels.gemm.schemes.base import SplitScheme
@@ -24,7 +24,7 @@ def plan(call: Call, device: Device) -> tuple[Schedule, str]:
         _plan_scheme(call, scheme, device)
         for scheme in schemes.within_contract(problem, request.precision, device)
         if isinstance(scheme, SplitScheme)
-        and request.strategy in (None, *tuning.possible_strategies(scheme))
+        and request.strategy in (None, *possible_strategies(scheme))
     ]
     if not (fitting := {s.scheme: (s, reason) for s, reason in plans if not s.obstacle}):
         schedule, _ = plans[0]

@@ -77,7 +77,7 @@ def estimate(schedule: Schedule, cores: int, c: Constants = FITTED) -> float:
         copies = [_SCALED_PACK_SLOWDOWN * (problem.operand_bytes + 4 * problem.values)]
         time += _SCALED_PACK_LATENCY
     for side, padded in zip(sides, schedule.padded_shapes, strict=True):
-        if side.transposes or padded != side.as_stored(side.size, problem.k):
+        if side.transposes or padded != side.operand.as_stored(side.size, problem.k):
             copies.append(2 * side.operand.itemsize * values(side))
     if schedule.splits > 1:
         copies.append(written)

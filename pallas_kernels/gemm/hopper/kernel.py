@@ -14,7 +14,7 @@ from pallas_kernels.gemm.hopper.epilogue import Epilogue, WarpgroupTile, WorkTil
 from pallas_kernels.gemm.hopper.pack import pack
 from pallas_kernels.gemm.hopper.schedule import Schedule, Side
 from pallas_kernels.gemm.hopper.strips import Strips
-from pallas_kernels.gemm.problem import Matrix, broadcast_index
+from pallas_kernels.gemm.problem import Matrix, Operand, broadcast_index
 from pallas_kernels.hopper import launch
 from pallas_kernels.hopper.ring import Index, block_spec
 
@@ -79,7 +79,8 @@ def _prepare(
         return [pack(stack, split) if side.packs else stack for stack, side, split in each], []
 
     def strips(stack: Planes, side: Side) -> Strips:
-        return Strips.of(len(stack[0]), side.size, schedule.problem.k, side.operand.k_major, cores)
+        operand = Operand(tuple(plane.dtype for plane in stack), side.operand.k_major)
+        return Strips.of(len(stack[0]), side.size, schedule.problem.k, operand, cores)
 
     def for_each_product(roots: jax.Array, x: Matrix) -> jax.Array:
         roots = jnp.broadcast_to(roots.reshape(*x.shape[:-2], -1), (*batch, roots.shape[1]))
@@ -112,6 +113,6 @@ def _index_map(
         matrix = broadcast_index(tile.matrix, batch, own_batch)
         if term is not None:  # The terms are one stack.
             matrix += term * math.prod(own_batch)
-        return matrix, *side.as_stored(outer(tile), k)
+        return matrix, *side.operand.as_stored(outer(tile), k)
 
     return index_map

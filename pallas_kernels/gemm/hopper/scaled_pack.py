@@ -161,7 +161,7 @@ class _Strip:
     def _spec(self, matrix: jax.Array) -> plgpu.BlockSpec:
         return plgpu.BlockSpec(
             (None, *self.strips.block),
-            lambda k: (matrix, *self.strips.as_stored(self.index, k)),
+            lambda k: (matrix, *self.strips.operand.as_stored(self.index, k)),
             memory_space=plgpu.SMEM,
         )
 

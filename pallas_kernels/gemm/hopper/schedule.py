@@ -5,16 +5,14 @@ is traced. It knows its operands only as left and right, in the sense of `wgmma`
 """
 
 import dataclasses
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 
-from pallas_kernels.gemm.config import Config, is_packed
+from pallas_kernels.gemm.config import STRATEGIES, Config, Strategy, is_packed
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Operand, Problem
 from pallas_kernels.gemm.schemes.base import SplitScheme
 from pallas_kernels.tiers import SMEM_BYTES, Block, cdiv, footprint, round_up
-
-T = TypeVar("T")
 
 WGMMA_ROWS = 64
 CONVERTED_STAGES = 2  # One is written while the other is multiplied.
@@ -23,6 +21,11 @@ STAGING_BUFFERS = 2  # One is written while the other is stored.
 # Of a thread's 240 at most. The rest hold addresses and the left operand.
 _ACCUMULATOR_REGISTERS = 192
 _LONGEST_K = 65_536  # For one program, whose accumulator of cross terms is never emptied.
+
+
+def possible_strategies(scheme: SplitScheme) -> tuple[Strategy, ...]:
+    """A scale depends on a whole row or column, and so only Pack can apply it."""
+    return ("pack_a_pack_b",) if scheme.is_scaled else STRATEGIES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +60,6 @@ class Side:
         transposes = block < 64 and not operand.k_major  # Its rows would be shorter than a strip.
         received = Operand(dtypes, operand.k_major or transposes)
         return cls(index, received, size, block, packs, is_split and not packs, transposes)
-
-    def as_stored(self, outer: T, k: T) -> tuple[T, T]:
-        return (outer, k) if self.operand.k_major else (k, outer)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -222,13 +222,13 @@ class Schedule:
         return Block((WGMMA_ROWS, columns), self.out_dtype, columns, swizzled)
 
     def _shape(self, side: Side) -> tuple[int, int]:
-        return side.as_stored(side.block, self.config.block_k)
+        return side.operand.as_stored(side.block, self.config.block_k)
 
     def _for_wgmma(self, side: Side) -> Block:
         return Block(self._shape(side), self.scheme.term_dtype, self.depth, True, tiled=True)
 
     def _for_registers(self, dtype: np.dtype) -> Block:
-        rows, columns = self.left.as_stored(self.left.size, self.problem.k)
+        rows, columns = self.left.operand.as_stored(self.left.size, self.problem.k)
         # A first term that `wgmma` reads in place saves registers, but is not worth padding for.
         if (
             dtype == self.scheme.term_dtype
@@ -253,7 +253,7 @@ class Schedule:
         """The stored shapes that the left and the right operand must have for TMA."""
 
         def padded(side: Side, blocks: list[Block]) -> tuple[int, int]:
-            rows, columns = side.as_stored(side.size, self.problem.k)
+            rows, columns = side.operand.as_stored(side.size, self.problem.k)
             if self.scheme.is_scaled:  # The pack kernel copies by TMA, and pads what it writes.
                 stored = (self.problem.a, self.problem.b)[side.index]
                 return rows, round_up(columns, 16 // stored.dtypes[-1].itemsize)
@@ -319,8 +319,8 @@ class Schedule:
     @property
     def obstacle(self) -> str | None:
         """Why this schedule cannot run, if it cannot."""
-        if self.scheme.is_scaled and not (self.left.packs and self.right.packs):
-            return f"{self.scheme.name} need both operands packed. Use pack_a_pack_b"
+        if self.config.strategy not in (possible := possible_strategies(self.scheme)):
+            return f"{self.scheme.name} need another strategy. Use {' or '.join(possible)}"
         if self.smem_bytes > SMEM_BYTES:
             return (
                 f"it needs {self.smem_bytes:,} bytes of SMEM, and Hopper has {SMEM_BYTES:,}. "

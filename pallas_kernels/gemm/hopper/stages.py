@@ -39,16 +39,16 @@ def contiguous_layout(height: int, width: int) -> Any:
 
 def left_views(schedule: Schedule, block: Ref, row: Index, rows: int, k: int) -> list[Ref]:
     """Returns the `rows` × depth part of a left block, as one view for each panel it touches."""
-    side = schedule.left
-    parts = window(block, *side.as_stored(row, k), side.as_stored(rows, schedule.depth))
-    return parts if side.operand.k_major else [part.transpose((1, 0)) for part in parts]
+    left = schedule.left.operand
+    parts = window(block, *left.as_stored(row, k), left.as_stored(rows, schedule.depth))
+    return parts if left.k_major else [part.transpose((1, 0)) for part in parts]
 
 
 def right_view(schedule: Schedule, block: Ref, k: int) -> Ref:
     """Returns the depth × columns part of a right block."""
-    side = schedule.right
-    (part,) = window(block, *side.as_stored(0, k), side.as_stored(side.block, schedule.depth))
-    return part.transpose((1, 0)) if side.operand.k_major else part
+    right, columns = schedule.right.operand, schedule.right.block
+    (part,) = window(block, *right.as_stored(0, k), right.as_stored(columns, schedule.depth))
+    return part.transpose((1, 0)) if right.k_major else part
 
 
 def convert_in_registers(

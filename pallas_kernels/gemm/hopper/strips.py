@@ -1,11 +1,10 @@
 """How the scaling pack kernel cuts a matrix: into strips of lines, and each strip along K."""
 
 import dataclasses
-from typing import Self, TypeVar
+from typing import Self
 
+from pallas_kernels.gemm.problem import Operand
 from pallas_kernels.tiers import cdiv, round_up
-
-T = TypeVar("T")
 
 _BLOCK_VALUES = 4096
 _LONGEST_COPY = 256  # TMA's limit on each axis of a block.
@@ -20,7 +19,7 @@ class Strips:
       matrices: Those in the stack.
       size: The lines in a matrix: A's rows, or B's columns.
       k: The length of a line.
-      k_major: Whether a line is contiguous.
+      operand: How it is stored. A line is contiguous if it is K-major.
       lines: The lines of one program.
       depth: The part of K in one block.
       stages: The blocks that a program has in flight.
@@ -29,35 +28,33 @@ class Strips:
     matrices: int
     size: int
     k: int
-    k_major: bool
+    operand: Operand
     lines: int
     depth: int
     stages: int = 6
 
     @classmethod
-    def of(cls, matrices: int, size: int, k: int, k_major: bool, cores: int) -> Self:
+    def of(cls, matrices: int, size: int, k: int, operand: Operand, cores: int) -> Self:
         """Takes the widest strips that give each core a program, for long runs in HBM."""
+        k_major = operand.k_major
         depth = next(d for d in (64, 128, _LONGEST_COPY) if d >= min(k, _LONGEST_COPY))
         widest = _BLOCK_VALUES // depth if k_major else 64
         enough = (n for n in (widest, widest // 2) if matrices * cdiv(size, n) >= 0.9 * cores)
         lines = next(enough, widest // 4)
-        return cls(matrices, size, k, k_major, lines, depth if k_major else _BLOCK_VALUES // lines)
-
-    def as_stored(self, line: T, k: T) -> tuple[T, T]:
-        return (line, k) if self.k_major else (k, line)
+        return cls(matrices, size, k, operand, lines, depth if k_major else _BLOCK_VALUES // lines)
 
     @property
     def k_axis(self) -> int:
-        return int(self.k_major)
+        return int(self.operand.k_major)
 
     @property
     def block(self) -> tuple[int, int]:
-        return self.as_stored(self.lines, self.depth)
+        return self.operand.as_stored(self.lines, self.depth)
 
     @property
     def count(self) -> int:
         """The strips in a matrix. The GEMM reads whole tiles of 8 rows and 64 columns."""
-        return cdiv(round_up(self.size, 8 if self.k_major else 64), self.lines)
+        return cdiv(round_up(self.size, 8 if self.operand.k_major else 64), self.lines)
 
     @property
     def programs(self) -> int:
@@ -70,7 +67,7 @@ class Strips:
     @property
     def padded(self) -> tuple[int, int]:
         """The stored shape of a term: whole blocks, with zeros beyond the operand's edges."""
-        return self.as_stored(self.count * self.lines, self.steps * self.depth)
+        return self.operand.as_stored(self.count * self.lines, self.steps * self.depth)
 
     @property
     def padded_scales(self) -> int:

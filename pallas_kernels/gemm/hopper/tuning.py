@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pallas_kernels.gemm import config as limits
-from pallas_kernels.gemm.config import STRATEGIES, Config, Strategy
+from pallas_kernels.gemm.config import Config, Strategy
 from pallas_kernels.gemm.hopper.cost import estimate
-from pallas_kernels.gemm.hopper.schedule import Schedule
+from pallas_kernels.gemm.hopper.schedule import Schedule, possible_strategies
 from pallas_kernels.gemm.problem import Operand, Problem
 from pallas_kernels.gemm.schemes.base import SplitScheme
 from pallas_kernels.hardware import Device
@@ -82,10 +82,6 @@ def _planes(operand: Operand) -> str:
 def _table(path: Path) -> dict[str, Config]:
     entries = json.loads(path.read_bytes()) if path.exists() else {}
     return {key: Config.from_json(json.dumps(config)) for key, config in entries.items()}
-
-
-def possible_strategies(scheme: SplitScheme) -> tuple[Strategy, ...]:
-    return ("pack_a_pack_b",) if scheme.is_scaled else STRATEGIES
 
 
 def _distinct_strategies(scheme: SplitScheme) -> list[Strategy]:
