@@ -40,6 +40,13 @@ def tolerance(*kinds):
     return 1e-5 if "float32" in kinds else 5e-6
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def on_hopper(schedule, a, b):
+    from pallas_kernels.gemm.hopper import kernel
+
+    return kernel.gemm(a, b, schedule, cores=2)  # Few, so that a ring runs on from tile to tile.
+
+
 def kernels(function, *args):
     """Returns the names of the kernels in a function that is lowered for CUDA."""
     text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()

@@ -13,14 +13,16 @@ from pallas_kernels.gemm.config import K_BLOCKS, LEFT_BLOCKS, RIGHT_BLOCKS, STRA
 from pallas_kernels.gemm.hopper.schedule import Schedule
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Matrix, Problem
 from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
-from tests.products import GPU, INTERPRETER, compilers_smem, error, operand, running
+from pallas_kernels.gemm.schemes.float16 import Float16Passes
+from tests.products import GPU, INTERPRETER, compilers_smem, error, on_hopper, operand, running
 
-CORES = 2  # Few, so that a program's ring runs on from tile to tile.
+BATCHES = [((), ()), ((), ()), ((2,), (1,)), ((1, 2), (2, 1))]
 SPLIT = functools.partial(Bfloat16Passes((True, True)).split, 0)
 
 
-def matrix(shape, kind, transposed):
-    x, values = operand((*shape[:-2], *shape[:-3:-1]) if transposed else shape, kind, len(kind))
+def matrix(shape, kind, transposed, positive=False):
+    stored_shape = (*shape[:-2], *shape[:-3:-1]) if transposed else shape
+    x, values = operand(stored_shape, kind, len(kind), positive)
     return Matrix(tuple(jax.tree.leaves(x)), transposed), values.mT if transposed else values
 
 
@@ -28,12 +30,12 @@ def scheduled(problem, config):
     return Schedule.of(problem, Bfloat16Passes.of(problem, "high"), config)
 
 
-def draw(seed, largest):
+def draw_high(seed, largest):
     """Returns a random product, and a schedule that fits. Eight seeds cover strategy and swap."""
     rng = random.Random(seed)
     strategy, swap = list(itertools.product(STRATEGIES, [False, True]))[seed % 8]
     m, k, n = (rng.choice([rng.randint(2, 20), *rng.sample(range(21, largest), 2)]) for _ in "mkn")
-    batches = rng.choice([((), ()), ((), ()), ((2,), (1,)), ((1, 2), (2, 1))])
+    batches = rng.choice(BATCHES)
     kinds = rng.choices(["flyte24", "float32", "bfloat16"], [3, 2, seed >= 8], k=2)
     (a, x), (b, y) = (
         matrix((*batch, *shape), kind, transposed=rng.random() < 0.5)
@@ -48,28 +50,48 @@ def draw(seed, largest):
             return a, b, schedule, x @ y
 
 
-def gemm(schedule):
-    from pallas_kernels.gemm.hopper import kernel
+def draw_fast(seed, largest):
+    """The same for two float16 passes. Four seeds cover the storage orders."""
+    rng = random.Random(seed)
+    m, k, n = (rng.choice([rng.randint(2, 20), *rng.sample(range(21, largest), 3)]) for _ in "mkn")
+    k += rng.choice([0, 1024, 2048]) * (largest > 200)
+    shapes, orders = [(m, k), (k, n)], [seed % 2 == 1, seed % 4 > 1]
+    (a, x), (b, y) = (
+        matrix((*batch, *shape), rng.choice(["flyte24", "float32"]), transposed)
+        for batch, shape, transposed in zip(rng.choice(BATCHES), shapes, orders, strict=True)
+    )
+    problem = Problem.of(a, b, rng.choice([FLOAT32] * 4 + [BFLOAT16]))
+    while True:
+        swap, blocks = rng.random() < 0.3, [rng.choice([64, 128, 256]), rng.choice([16, 128, 256])]
+        depths = rng.choice([32, 64, 64, 128]), rng.randint(2, 4), rng.choice([1, 1, 3])
+        config = Config("pack_a_pack_b", *blocks[:: -1 if swap else 1], *depths, swap)
+        schedule = Schedule.of(problem, Float16Passes.of(problem, "fast"), config)
+        if not schedule.obstacle and (largest > 200 or schedule.tiles <= 12):
+            return a, b, schedule, x @ y
 
-    return jax.jit(functools.partial(kernel.gemm, schedule=schedule, cores=CORES))
+
+def members(high, fast):
+    """Parametrises a test over these seeds of each precision's products."""
+    cases = [(draw_high, seed) for seed in high] + [(draw_fast, seed) for seed in fast]
+    return pytest.mark.parametrize(("draw", "seed"), cases)
 
 
 def check(a, b, schedule, exact):
-    result = gemm(schedule)(a, b)
+    result = on_hopper(schedule, a, b)
     assert result.dtype == schedule.problem.out_dtype
     assert error(result, exact) <= (1e-5 if result.dtype == FLOAT32 else 4e-3), schedule
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("seed", range(12))
-def test_random_members_in_the_interpreter(seed):
+@members(high=range(12), fast=[2, 3])
+def test_random_members_in_the_interpreter(draw, seed):
     with running("interpreter"):
         check(*draw(seed, largest=150))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(96))
-def test_random_members_on_the_gpu(seed):
+@members(high=range(96), fast=range(40))
+def test_random_members_on_the_gpu(draw, seed):
     check(*draw(seed, largest=1500))
 
 
@@ -80,11 +102,21 @@ def test_sums_survive_the_flush_of_the_accumulator(backend):
         check(a, b, scheduled(Problem.of(a, b), Config(STRATEGIES[3], 64, 16, 256, 2)), x @ y)
 
 
+@pytest.mark.parametrize("backend", [GPU, INTERPRETER])
+def test_sums_survive_the_flushes_in_a_cluster(backend):
+    (a, x), (b, y) = (matrix(s, "flyte24", False, positive=True) for s in [(72, 2100), (2100, 16)])
+    config = Config("pack_a_pack_b", 64, 128, 256, 2)
+    schedule = Schedule.of(Problem.of(a, b), Float16Passes(32, 768), config)
+    assert schedule.cluster_size == 2
+    with running(backend):
+        assert error(on_hopper(schedule, a, b), x @ y) <= 5e-6
+
+
 @pytest.mark.lowering
-@pytest.mark.parametrize("seed", range(100, 124))
-def test_members_lower_with_the_predicted_smem(seed):
+@members(high=range(100, 124), fast=range(100, 104))
+def test_members_lower_with_the_predicted_smem(draw, seed):
     a, b, schedule, _ = draw(seed, largest=300)
-    assert compilers_smem(gemm(schedule), a, b)[-1] == schedule.smem_bytes
+    assert compilers_smem(functools.partial(on_hopper, schedule), a, b)[-1] == schedule.smem_bytes
 
 
 # Ragged results whose rows are exactly as long as a staging buffer.
@@ -105,7 +137,7 @@ def with_exact_rows(n, out_dtype, config):
 @pytest.mark.parametrize("case", EXACT_ROWS)
 def test_no_result_leaves_by_a_copy_that_ignores_edges(case):
     a, b, schedule, _ = with_exact_rows(*case)
-    text = gemm(schedule).trace(a, b).lower(lowering_platforms=("cuda",)).as_text()
+    text = on_hopper.trace(schedule, a, b).lower(lowering_platforms=("cuda",)).as_text()
     assert "flyte_gemm" in text
     assert "cp.async.bulk.global.shared" not in text
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import random
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,12 @@ import pytest
 import flyte_jax as fj
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.hopper.schedule import Schedule
-from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Matrix, Problem
+from pallas_kernels.gemm.problem import FLOAT32, Matrix, Problem
 from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
 from pallas_kernels.gemm.schemes.float16 import Float16Passes
 from pallas_kernels.gemm.schemes.int8 import Int8Residues
 from tests import oracle
-from tests.products import GPU, INTERPRETER, compilers_smem, context_of, error, stored
+from tests.products import GPU, INTERPRETER, context_of, error, on_hopper, stored
 
 EPSILON = {
     "flyte24": 5e-6,
@@ -53,13 +52,6 @@ def as_matrix(x, transposed=False):
 @functools.partial(jax.jit, static_argnums=0)
 def in_xla(scheme, a, b):
     return scheme.multiply(a, b, FLOAT32)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def on_hopper(plan, a, b):
-    from pallas_kernels.gemm.hopper import kernel
-
-    return kernel.gemm(a, b, plan, cores=2)  # Few, so that a ring runs on from tile to tile.
 
 
 def multiply(route, x, y, kinds, mutate=lambda scheme: scheme):
@@ -245,65 +237,3 @@ def test_one_modulus_fewer_breaks_the_contract():
         return Int8Residues(scheme.moduli[:-1])
 
     assert 2.0**-29 < average_error("xla", ["flyte40"] * 2, 8192, False, mutate=fewer) < 1e-7
-
-
-# The two-pass kernel over its whole family.
-
-
-def draw(seed, largest):
-    """Returns random operands in either order, a schedule that fits, and the exact product."""
-    rng = random.Random(seed)
-    m, k, n = (rng.choice([rng.randint(2, 20), *rng.sample(range(21, largest), 3)]) for _ in "mkn")
-    k += rng.choice([0, 1024, 2048]) * (largest > 200)
-    batches = rng.choice([((), ()), ((), ()), ((2,), (1,)), ((1, 2), (2, 1))])
-    (a, x), (b, y) = (
-        stored(RNG(seed).standard_normal((*batch, *shape)), rng.choice(["flyte24", "float32"]))
-        for batch, shape in zip(batches, [(m, k), (k, n)], strict=True)
-    )
-    a, b = as_matrix(a, seed % 2 == 1), as_matrix(b, seed % 4 > 1)
-    problem = Problem.of(a, b, rng.choice([FLOAT32] * 4 + [BFLOAT16]))
-    while True:
-        swap, blocks = rng.random() < 0.3, [rng.choice([64, 128, 256]), rng.choice([16, 128, 256])]
-        depths = rng.choice([32, 64, 64, 128]), rng.randint(2, 4), rng.choice([1, 1, 3])
-        config = Config(CONFIG.strategy, *blocks[:: -1 if swap else 1], *depths, swap)
-        plan = Schedule.of(problem, Float16Passes.of(problem, "fast"), config)
-        if not plan.obstacle and (largest > 200 or plan.tiles <= 12):
-            return plan, a, b, x @ y
-
-
-def check(plan, a, b, expected):
-    result = on_hopper(plan, a, b)
-    assert result.dtype == plan.problem.out_dtype
-    assert error(result, expected) <= (1e-5 if result.dtype == FLOAT32 else 4e-3), plan
-
-
-@pytest.mark.interpreter
-@pytest.mark.parametrize("seed", [2, 3])
-def test_random_members_in_the_interpreter(seed):
-    with context_of("interpreter"):
-        check(*draw(seed, largest=150))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(40))
-def test_random_members_on_the_gpu(seed):
-    check(*draw(seed, largest=1500))
-
-
-@pytest.mark.parametrize("backend", [GPU, INTERPRETER])
-def test_sums_survive_the_flushes_in_a_cluster(backend):
-    (a, x), (b, y) = stored(RNG(0).random((72, 2100))), stored(RNG(1).random((2100, 16)))
-    a, b = as_matrix(a), as_matrix(b)
-    plan = Schedule.of(
-        Problem.of(a, b), Float16Passes(32, 768), Config(CONFIG.strategy, 64, 128, 256, 2)
-    )
-    assert plan.cluster_size == 2
-    with context_of(backend):
-        assert error(on_hopper(plan, a, b), x @ y) <= 5e-6
-
-
-@pytest.mark.lowering
-@pytest.mark.parametrize("seed", range(100, 104))
-def test_members_lower_with_the_predicted_smem(seed):
-    plan, a, b, _ = draw(seed, largest=300)
-    assert compilers_smem(functools.partial(on_hopper, plan), a, b)[-1] == plan.smem_bytes
