@@ -18,6 +18,7 @@ from pallas_kernels.transformer.needs import LayerShape, Needs
 from pallas_kernels.transformer.normed_linear import project_and_norm
 from pallas_kernels.transformer.operands import ResidualStream
 from pallas_kernels.transformer.plan import Fusion, LayerKernels, LayerPlan
+from pallas_kernels.transformer.tail import project_and_mlp
 
 __all__ = [
     "SMEM_BYTES",
@@ -35,6 +36,7 @@ __all__ = [
     "mix_and_norm",
     "mlp_and_norm",
     "project",
+    "project_and_mlp",
     "project_and_norm",
     "row_operations",
 ]
