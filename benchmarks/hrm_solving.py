@@ -6,14 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import hrm
 from benchmarks import report, timing
+from hrm import parallel
 from hrm.checkpoints.checkpoint import Checkpoint
-from hrm.model import inference
-from hrm.model.architecture import Params
-from hrm.model.inference import Prediction
+from hrm.model.segments import Prediction
 from hrm.tiers.memory import Plan
 from hrm.training import evaluation, losses
 from hrm.training.act import Batch
@@ -37,10 +35,10 @@ def benchmark(
             "first halt": functools.partial(predict, True, plan),
             "all steps": functools.partial(predict, False, plan),
         }
-        in_lockstep = _in_lockstep(params, config, plan, arrays, batch_size)
+        in_lockstep = _in_lockstep(checkpoint, plan, puzzles, batch_size)
         scores = {name: _scores(call(), puzzles) for name, call in calls.items()}
         for (name, found), expected in zip(scores.items(), in_lockstep, strict=True):
-            _check(f"{routing}, {name}", found, _scores(expected, puzzles))
+            _check(f"{routing}, {name}", found, expected)
         rows += [
             {
                 "routing": routing,
@@ -56,13 +54,16 @@ def benchmark(
 
 
 def _in_lockstep(
-    params: Params, config: hrm.Config, plan: Plan, arrays: Sequence[np.ndarray], batch_size: int
-) -> tuple[Prediction, Prediction]:
-    batches = [
-        inference.run_all_segments(params, config, plan, *(x[i : i + batch_size] for x in arrays))
-        for i in range(0, len(arrays[0]), batch_size)
-    ]
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *batches)
+    checkpoint: Checkpoint, plan: Plan, puzzles: Batch, batch_size: int
+) -> tuple[Scores, Scores]:
+    """Returns the scores that `eval` gives, at the first halt and after all steps."""
+    config, mesh = checkpoint.config, parallel.all_devices()
+    model = parallel.place(checkpoint.params, mesh, parallel.WHOLE), config, plan, mesh
+    arrays = puzzles["inputs"], puzzles["puzzle_identifiers"]
+    budgets = [evaluation.Budget(config.halt_max_steps)]
+    (answers,) = evaluation.answer(*model, batch_size * mesh.size, *arrays, budgets, None)
+    scores = evaluation.total([evaluation.metrics(answers, puzzles["labels"], config.vocab_size)])
+    return scores.first_halt, scores.all_steps
 
 
 def _scores(answer: Prediction, puzzles: Batch) -> Scores:

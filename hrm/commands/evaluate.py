@@ -5,22 +5,25 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-import jax
 import numpy as np
 from absl import flags
 from tqdm import tqdm
 
 from flyte_jax._io import atomic
 from hrm import data, parallel, tasks
-from hrm.checkpoints.checkpoint import Checkpoint, locate, read
-from hrm.commands import options
+from hrm.checkpoints.checkpoint import Checkpoint, locate, read, read_header
+from hrm.commands import options, thinking
 from hrm.commands.report import ScoreReport
+from hrm.model import voting
 from hrm.model.architecture import Sums
+from hrm.model.segments import Choices
 from hrm.tasks import _lookup
 from hrm.training import evaluation
-from hrm.training.evaluation import Answers
+from hrm.training.evaluation import Answers, Budget
+
+_HELD_BATCHES = 16  # A vote waits for the answers of at most this many batches.
 
 _FLAGS: dict[str, tuple[type, str, object]] = {
     "checkpoint": (str, "Name a run's folder, or its best or latest.", None),
@@ -34,9 +37,17 @@ _FLAGS: dict[str, tuple[type, str, object]] = {
 }
 
 
+class _Example(NamedTuple):
+    identifier: int
+    inputs: np.ndarray
+    label: np.ndarray
+    answers: Choices[Answers]
+
+
 def define_flags(values: flags.FlagValues) -> None:
     for name, (kind, help, default) in _FLAGS.items():
         options.define(values, name, kind, help, default)
+    thinking.define_flags(values)
     options.define_plan(values)
 
 
@@ -46,16 +57,20 @@ def run(values: flags.FlagValues) -> None:
         if value < 1:
             raise ValueError(f"Got --{name}={value}. Use at least 1.")
     dataset, (step_folder, notice) = data.load(folder, values.split), locate(path)
-    vote = None if values.split == "train" else _task_of(dataset).vote
+    task, header = _task_of(dataset), read_header(step_folder)
+    vote = None if values.split == "train" else task.vote
     _check_outputs(values, votes=vote is not None)
+    header.check_reads(dataset.description)
+    budget = Budget(thinking.config(values, header.config).halt_max_steps, values.votes)
+    symmetries = voting.symmetries(task, values.votes, header.config)
     checkpoint = read(step_folder)
-    checkpoint.check_reads(dataset.description)
 
-    sums: list[list[Sums]] = []
+    sums: list[Choices[Sums]] = []
     tally = None
     with contextlib.ExitStack() as stack:
         stream = values.predictions and stack.enter_context(atomic.open_file(values.predictions))
-        answers = _answers(values, checkpoint, dataset, sums, stream)
+        examples = _examples(values, checkpoint, dataset, budget, symmetries, sums)
+        answers = _answers(values, dataset, examples, stream)
         if vote:
             tally = vote(answers)
         else:
@@ -64,9 +79,17 @@ def run(values: flags.FlagValues) -> None:
     if tally and values.submission:
         atomic.write_text(values.submission, json.dumps(tally.submission) + "\n")
 
-    scores = evaluation.total(sums)
-    report = ScoreReport(checkpoint, folder, values.split, values.limit, scores, tally, notice)
-    print(report.as_json() if values.json else report.as_text())
+    scores = _asked_for(values, evaluation.total(sums))
+    source = checkpoint, folder, values.split, values.limit
+    report = ScoreReport(*source, scores, budget, tally, notice)
+    thinks = bool(options.given(values, thinking.FLAGS))
+    print(report.as_json() if values.json else report.as_text(with_budget=thinks))
+
+
+def _asked_for(values: flags.FlagValues, choices: Choices[Any]) -> dict[str, Any]:
+    """Returns by name the choices of a segment that are reported."""
+    names = Choices._fields if values.most_confident else ("first_halt", "all_steps")
+    return {name: getattr(choices, name) for name in names}
 
 
 def _task_of(dataset: data.Dataset) -> tasks.Task:
@@ -92,44 +115,49 @@ def _check_outputs(values: flags.FlagValues, votes: bool) -> None:
         atomic.check_writable(path)
 
 
-def _answers(
+def _examples(
     values: flags.FlagValues,
     checkpoint: Checkpoint,
     dataset: data.Dataset,
-    sums: list[list[Sums]],
-    predictions: BinaryIO | None,
-) -> Iterator[tasks.Answer]:
-    """Runs the model, and yields each example's answer after all segments.
-
-    On the way it appends each batch's metrics to `sums`, and writes to `predictions`.
-    """
+    budget: Budget,
+    symmetries: tasks.Symmetries | None,
+    sums: list[Choices[Sums]],
+) -> Iterator[_Example]:
+    """Runs the model, yields each example, and appends each batch's metrics to `sums`."""
     config, mesh = checkpoint.config, parallel.all_devices()
     count = dataset.count_examples(groups=values.limit)
-    batch_size = values.batch_size or (checkpoint.recipe.batch_size if checkpoint.recipe else 64)
-    rows = math.ceil(min(batch_size, count) / mesh.size)  # More would be padding.
-    params = parallel.place(checkpoint.params, mesh, parallel.WHOLE)
-    plan = options.plan(values, config, rows)
+    wanted = values.batch_size or (checkpoint.recipe.batch_size if checkpoint.recipe else 64)
+    rows = math.ceil(min(wanted, count * budget.votes) / mesh.size)  # More would be padding.
+    params, batch_size = parallel.place(checkpoint.params, mesh, parallel.WHOLE), rows * mesh.size
+    model = params, config, options.plan(values, config, rows), mesh
 
-    def examples() -> Iterator[tuple[Any, ...]]:
-        for batch in dataset.test_batches(rows * mesh.size, limit=count):
-            batch_sums, both = jax.device_get(evaluation.answer(params, config, plan, mesh, batch))
-            sums.append(batch_sums)
-            columns = (batch[name] for name in ("puzzle_identifiers", "inputs", "labels"))
-            by_row = (map(Answers._make, zip(*answers, strict=True)) for answers in both)
-            yield from zip(*columns, *by_row, strict=True)
+    at_once = max(1, min(batch_size, batch_size * _HELD_BATCHES // budget.votes))
+    for number, batch in enumerate(dataset.test_batches(at_once, limit=count)):
+        names, real = ("inputs", "puzzle_identifiers", "labels"), count - number * at_once
+        inputs, ids, labels = (batch[name][:real] for name in names)
+        (answers,) = evaluation.answer(*model, batch_size, inputs, ids, [budget], symmetries)
+        sums.append(evaluation.metrics(answers, labels, config.vocab_size))
+        by_row = map(Choices, *(map(Answers, *chosen) for chosen in answers))
+        yield from map(_Example, ids, inputs, labels, by_row)
 
-    bar = tqdm(range(count), "Evaluating", unit=" examples", disable=None, leave=False)
-    for index, (identifier, inputs, label, first, last) in zip(bar, examples(), strict=False):
+
+def _answers(
+    values: flags.FlagValues,
+    dataset: data.Dataset,
+    examples: Iterator[_Example],
+    predictions: BinaryIO | None,
+) -> Iterator[tasks.Answer]:
+    """Yields each example's last or most confident answer, and writes to `predictions`."""
+    count = dataset.count_examples(groups=values.limit)
+    bar = tqdm(examples, "Evaluating", count, unit=" examples", disable=None, leave=False)
+    for index, (identifier, inputs, label, answers) in enumerate(bar):
         puzzle = dataset.names[identifier]
         if predictions:
-            line = {
-                "example": index,
-                "puzzle": puzzle,
-                "first_halt": _as_record(first, label),
-                "all_steps": _as_record(last, label),
-            }
+            records = {k: _as_record(x, label) for k, x in _asked_for(values, answers).items()}
+            line = {"example": index, "puzzle": puzzle, **records}
             predictions.write(f"{json.dumps(line)}\n".encode())
-        yield tasks.Answer(puzzle, inputs, label, last.tokens, float(last.q_halt))
+        final = answers.most_confident if values.most_confident else answers.all_steps
+        yield tasks.Answer(puzzle, inputs, label, np.asarray(final.tokens), float(final.q_halt))
 
 
 def _as_record(answer: Answers, label: np.ndarray) -> dict[str, Any]:

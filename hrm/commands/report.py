@@ -6,46 +6,52 @@ import json
 from flyte_jax._io.terminal import printable
 from hrm.checkpoints.checkpoint import Checkpoint
 from hrm.tasks import Tally
-from hrm.training.evaluation import Evaluation
+from hrm.training.evaluation import Budget, Scores
 
 
 @dataclasses.dataclass(frozen=True)
 class ScoreReport:
     """A checkpoint's scores on the first `limit` puzzles, or all, of a split of the folder `data`.
 
-    `tally` is there if the task votes, and `notice` if the checkpoint is not the run's best.
+    `scores` has `first_halt`, `all_steps` and, if it was asked for, `most_confident`. `tally` is
+    there if the task votes, and `notice` if the checkpoint is not the run's best.
     """
 
     checkpoint: Checkpoint
     data: str
     split: str
     limit: int | None
-    scores: Evaluation
+    scores: dict[str, Scores]
+    budget: Budget
     tally: Tally | None
     notice: str | None
 
     def as_json(self) -> str:
         """Returns one object, in which a score over no labels is null."""
-        count = self.scores.first_halt.count
+        count = self.scores["first_halt"].count
         voted = {**self.tally.scores, **self.tally.counts} if self.tally else {}
-        means = {name: vars(x) if count else None for name, x in self.scores._asdict().items()}
+        means = {name: vars(x) if count else None for name, x in self.scores.items()}
         source = {"count": count, "data": self.data, "split": self.split, "limit": self.limit}
         model = {"step": self.checkpoint.step, "averaged": self.checkpoint.averaged}
-        return json.dumps({**voted, **means, **source, **model, "notice": self.notice or None})
+        budget = {"blocks": self.budget.blocks(self.checkpoint.config), **self.budget._asdict()}
+        rest = {"budget": budget, "notice": self.notice or None}
+        return json.dumps(voted | means | source | model | rest)
 
-    def as_text(self) -> str:
+    def as_text(self, with_budget: bool) -> str:
         """Returns a line for each score that there are labels for."""
-        first = self.scores.first_halt
+        first = self.scores["first_halt"]
         fields: dict[str, str] = {}
         if self.tally:
             scores, counts, _ = self.tally
             fields |= {name: f"{x:.2%}" for name, x in scores.items() if x is not None}
             fields |= {name.replace("_", " ").capitalize(): f"{x:,}" for name, x in counts.items()}
         if first.count:
-            fields["Exact accuracy"] = self._both("exact_accuracy")
-            fields["Token accuracy"] = self._both("accuracy")
-            fields["Right q_halt"] = self._both("q_halt_accuracy")
+            fields["Exact accuracy"] = self._each("exact_accuracy")
+            fields["Token accuracy"] = self._each("accuracy")
+            fields["Right q_halt"] = self._each("q_halt_accuracy")
             fields["Steps to halt"] = f"{first.steps:.2f} on average"
+        if with_budget:
+            fields["Budget"] = self._budget()
         count = f"{first.count:,}" if first.count else "none with a label"
         part = "from the start of " if self.limit else ""
         fields["Puzzles"] = f"{count}, {part}the {self.split} split of {self.data}"
@@ -53,7 +59,17 @@ class ScoreReport:
         lines = [f"{name + ':':<16} {text}" for name, text in fields.items()]
         return "\n".join(map(printable, [*lines, self.notice] if self.notice else lines))
 
-    def _both(self, name: str) -> str:
-        first, last = (getattr(scores, name) for scores in self.scores)
-        steps = self.checkpoint.config.halt_max_steps
-        return f"{first:.1%} at the first halt, {last:.1%} after all {steps} steps"
+    def _each(self, name: str) -> str:
+        where = {
+            "first_halt": "at the first halt",
+            "all_steps": f"after all {self.budget.segments} steps",
+            "most_confident": "at the most confident",
+        }
+        return ", ".join(f"{getattr(x, name):.1%} {where[key]}" for key, x in self.scores.items())
+
+    def _budget(self) -> str:
+        config, (segments, votes) = self.checkpoint.config, self.budget
+        factors = {"vote": votes, "segment": segments, "block": Budget(1).blocks(config)}
+        product = " × ".join(f"{n:,} {unit}{'s' * (n != 1)}" for unit, n in factors.items())
+        each = "for each stored variant" if self.tally else "a puzzle"
+        return f"{self.budget.blocks(config):,} block evaluations {each} ({product})"

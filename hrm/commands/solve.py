@@ -1,5 +1,7 @@
 """Prints the model's answers to the puzzles in each FILE, or on standard input."""
 
+import dataclasses
+import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -10,14 +12,17 @@ from absl import flags
 from flyte_jax._io.terminal import printable
 from hrm import data, tasks
 from hrm.checkpoints.checkpoint import Checkpoint, load_checkpoint, locate, read_header
-from hrm.commands import options
+from hrm.commands import options, thinking
 from hrm.config import Config
-from hrm.model.inference import Prediction, each_segment, predict
+from hrm.model import voting
+from hrm.model.inference import each_segment, predict
+from hrm.model.segments import Prediction
 from hrm.tasks import _sources
 from hrm.tasks._text import MAX_BYTES
 
-_CHUNK = 2048  # Puzzles whose logits are held at a time.
+_CHUNK = 4096  # Puzzles whose logits are held at a time.
 _TRACED_CHUNK = 128  # With --trace, all the puzzles of a chunk run at once.
+_TRACED_ANSWERS = 2**16  # Their answers wait to be printed, so long traces take smaller chunks.
 
 
 class _Puzzle(NamedTuple):
@@ -36,32 +41,46 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define(values, "checkpoint", str, "Name a run's folder, or its best or latest.")
     options.define(values, "trace", bool, "Show the answer after each segment, up to the halt.")
     options.define(values, "data", str, "For ARC, name the dataset that the model was trained on.")
+    thinking.define_flags(values)
 
 
 def run(values: flags.FlagValues, *files: str) -> None:
     path = options.required(values, "checkpoint")
     header = read_header(locate(path)[0])  # The weights may be large, so the puzzles come first.
-    task = _task_of(header)
+    task, config = _task_of(header), thinking.config(values, header.config)
+    voting.symmetries(task, values.votes, config)  # A refusal must not wait for the puzzles.
+    if values.trace and (values.most_confident or values.votes > 1):
+        flag = "--most_confident" if values.most_confident else f"--votes={values.votes}"
+        raise ValueError(f"--trace follows one run to its first halt. Leave out {flag}.")
     ids = _identifiers(values.data, header) if values.data else {}
     puzzles = [puzzle for file in files or ["-"] for puzzle in _read(task, file, header, ids)]
-    checkpoint = load_checkpoint(path)
+    model = dataclasses.replace(load_checkpoint(path), config=config)
     flaws = [task.find_flaw and task.find_flaw(puzzle.inputs) for puzzle in puzzles]
     sound = [puzzle for puzzle, flaw in zip(puzzles, flaws, strict=True) if not flaw]
-    histories, solved = (_traces if values.trace else _answers)(checkpoint, sound), 0
+    histories = _traces(model, sound) if values.trace else _answers(values, model, task, sound)
+    solved = 0
     for puzzle, flaw in zip(puzzles, flaws, strict=True):
         if flaw:
             print(f"# {puzzle.place}: {flaw}, so it has no answer\n")
             continue
         for tokens, q_halt, steps in next(histories):
-            caption = f"{steps} step{'s' * (steps != 1)}"
-            if values.trace:
-                caption = f"segment {steps}, q_halt {q_halt:+.2f}"
+            caption = _caption(values, config, q_halt, steps)
             if verdict := task.score and task.score(puzzle.inputs, tokens):
                 caption += f", {verdict.reason}"
             print(f"# {puzzle.place}: {caption}\n{task.show(tokens)}\n")
         solved += bool(verdict and verdict.solved)
     outcome = f"Solved {solved:,}" if task.score else f"Answered {len(sound):,}"
     print(f"# {outcome} of {len(puzzles):,}.")
+
+
+def _caption(values: flags.FlagValues, config: Config, q_halt: float, steps: int) -> str:
+    """Says where an answer comes from."""
+    if values.trace:
+        return f"segment {steps}, q_halt {q_halt:+.2f}"
+    segment = f"{steps} step{'s' * (steps != 1)}"
+    if values.most_confident:
+        segment = f"segment {steps} of {config.halt_max_steps}"
+    return f"{segment}, chosen by {values.votes} votes" if values.votes > 1 else segment
 
 
 def _task_of(model: Checkpoint) -> tasks.Task:
@@ -132,15 +151,19 @@ def _read(
         yield _Puzzle(place, question.inputs, ids[question.puzzle] if question.puzzle else 0)
 
 
-def _answers(model: Checkpoint, puzzles: Sequence[_Puzzle]) -> Iterator[Sequence[_Answer]]:
-    """Yields for each puzzle one answer, that of its first halt."""
+def _answers(
+    values: flags.FlagValues, model: Checkpoint, task: tasks.Task, puzzles: Sequence[_Puzzle]
+) -> Iterator[Sequence[_Answer]]:
+    """Yields for each puzzle one answer."""
+    how = {"most_confident": values.most_confident, "votes": values.votes, "task": task}
     for inputs, ids in _chunks(puzzles, _CHUNK):
-        yield from zip(_by_puzzle(predict(model.params, model.config, inputs, ids)))
+        yield from zip(_by_puzzle(predict(model.params, model.config, inputs, ids, **how)))
 
 
 def _traces(model: Checkpoint, puzzles: Sequence[_Puzzle]) -> Iterator[Sequence[_Answer]]:
     """Yields for each puzzle the answer of each segment, up to its first halt."""
-    for inputs, ids in _chunks(puzzles, _TRACED_CHUNK):
+    size = min(_TRACED_CHUNK, math.ceil(_TRACED_ANSWERS / model.config.halt_max_steps))
+    for inputs, ids in _chunks(puzzles, size):
         segments = map(_by_puzzle, each_segment(model.params, model.config, inputs, ids))
         for answers in zip(*segments, strict=True):
             yield answers[: next((a.steps for a in answers if a.q_halt > 0), None)]

@@ -6,6 +6,7 @@ modules of this package. Anyone else's task NAME is a module `hrm_task_NAME` on 
 
 from hrm.tasks._contents import Arrays, BuildOptions, Contents, Kind
 from hrm.tasks._lookup import built_in, find
+from hrm.tasks._symmetries import Symmetries
 from hrm.tasks._task import Answer, Generator, Question, Tally, Task, UnusableError, Verdict
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Generator",
     "Kind",
     "Question",
+    "Symmetries",
     "Tally",
     "Task",
     "UnusableError",

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from hrm.tasks._contents import BuildOptions, Contents, Kind
+from hrm.tasks._symmetries import Symmetries
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -45,7 +46,7 @@ class Verdict(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """A model's answer to one example, after all its segments.
+    """A model's answer to one example: that of its last segment, or of its most confident.
 
     Attributes:
       puzzle: The name of the example's puzzle identifier.
@@ -114,6 +115,9 @@ class Task:
       copy: From a NumPy generator, a copy's number from 1, inputs and labels, (puzzles, seq_len),
         to that symmetric copy of them, which `data --augment` stores.
       max_copies: How many copies a puzzle has, if they are few.
+      symmetries: From a count, `seq_len` and `vocab_size` to that many different symmetries, under
+        which answers vote. They start with the identity, and a higher count only adds to them. Too
+        high a count is a ValueError.
       takes_extra_clues: Whether a puzzle stays valid when tokens of its label are copied into it.
       find_flaw: From a puzzle's inputs to why it plainly has no answer, or None.
       score: From a puzzle's inputs and a model's answer to a verdict, which needs no label.
@@ -133,6 +137,7 @@ class Task:
         | None
     ) = None
     max_copies: int | None = None
+    symmetries: Callable[[int, int, int], Symmetries] | None = None
     takes_extra_clues: bool = False
     find_flaw: Callable[[bytes], str | None] | None = None
     score: Callable[[bytes, bytes], Verdict] | None = None

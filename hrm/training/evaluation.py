@@ -3,21 +3,22 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh
 
 from hrm import parallel
 from hrm.config import Config
 from hrm.data import Dataset
-from hrm.model import inference
-from hrm.model.architecture import Params, Sums
+from hrm.model import segments, voting
+from hrm.model.architecture import Params, Sums, architecture_of
+from hrm.model.segments import Choices
 from hrm.parallel import BY_ROWS, WHOLE
+from hrm.tasks import Symmetries
 from hrm.tiers.memory import Plan
 from hrm.training import losses
 from hrm.training.act import Batch
@@ -51,24 +52,92 @@ class Answers(NamedTuple):
     tokens: jax.Array
 
 
+class Budget(NamedTuple):
+    """The work on one puzzle: it runs for `segments` under each of `votes` symmetries."""
+
+    segments: int
+    votes: int = 1
+
+    def blocks(self, config: Config) -> int:
+        """Returns how many evaluations of a block that takes."""
+        counts = architecture_of(config).counts(config)
+        return self.votes * self.segments * (counts.l_blocks + counts.h_blocks)
+
+
 def evaluate(
     params: Params, config: Config, plan: Plan, mesh: Mesh, batches: Iterable[Batch]
 ) -> Evaluation:
     """Scores the answers to the puzzles in `batches`. `params` must be on `mesh`."""
-    return total([answer(params, config, plan, mesh, batch)[0] for batch in batches])
+    stops, sums = np.array([config.halt_max_steps], np.int32), []
+    for batch in batches:
+        placed = parallel.place(batch, mesh, BY_ROWS)
+        rows = placed["inputs"], placed["puzzle_identifiers"], None
+        (answers,) = _run(params, segments.any_length(config), plan, mesh, rows, stops)
+        sums.append(metrics(answers, placed["labels"], config.vocab_size))
+    first_halt, all_steps, _ = total(sums)
+    return Evaluation(first_halt, all_steps)
 
 
 def answer(
-    params: Params, config: Config, plan: Plan, mesh: Mesh, batch: Batch
-) -> tuple[list[Sums], list[Answers]]:
-    """Returns a batch's metrics and answers, each at the first halt and after all segments."""
-    return _score(params, parallel.place(batch, mesh, BY_ROWS), config, plan, mesh)
+    params: Params,
+    config: Config,
+    plan: Plan,
+    mesh: Mesh,
+    batch_size: int,
+    inputs: np.ndarray,
+    ids: np.ndarray,
+    budgets: Sequence[Budget],
+    symmetries: Symmetries | None,
+) -> list[Choices[Answers]]:
+    """Returns the puzzles' answers within each budget. Work that budgets share is done once.
+
+    Args:
+      params: The weights, on `mesh`.
+      config: The model. Its `halt_max_steps` is not read.
+      plan: That of one device's rows.
+      mesh: The devices.
+      batch_size: The rows that run at a time, on all devices together. A row is one vote.
+      inputs: Tokens, (puzzles, seq_len).
+      ids: Rows of the puzzle embedding, (puzzles,).
+      budgets: The numbers of segments and of votes.
+      symmetries: One for each vote of the budget with the most, or None if that has one vote.
+    """
+    count, votes = len(ids), max(budget.votes for budget in budgets)
+    stops, batches = sorted({budget.segments for budget in budgets}), []
+    # Rows go vote by vote, so none needs more segments than the first of its batch.
+    for start in range(0, votes * count, batch_size):
+        vote, puzzle = np.divmod(np.arange(start, start + batch_size), count)
+        needed = max(budget.segments for budget in budgets if budget.votes > vote[0])
+        rows = inputs[puzzle], ids[puzzle], symmetries and symmetries.take(vote % votes)
+        rows, own_stops = parallel.place(rows, mesh, BY_ROWS), np.minimum(stops, needed, dtype="i4")
+        batches.append(_run(params, segments.any_length(config), plan, mesh, rows, own_stops))
+
+    def by_puzzle(*parts: np.ndarray) -> np.ndarray:
+        rows = np.concatenate(parts)[: votes * count]
+        return rows.reshape(votes, count, *rows.shape[1:]).swapaxes(0, 1)
+
+    after = dict(zip(stops, jax.tree.map(by_puzzle, *jax.device_get(batches)), strict=True))
+    return [
+        Choices(*jax.device_get([_elect(cast, budget.votes) for cast in after[budget.segments]]))
+        for budget in budgets
+    ]
 
 
-def total(sums: list[list[Sums]]) -> Evaluation:
-    """Returns the scores of all batches, given the metrics that `answer` returned for each."""
+@functools.partial(jax.jit, static_argnums=2)
+def metrics(answers: Choices[Answers], labels: jax.Array, vocab_size: int) -> Choices[Sums]:
+    """Returns the sums of `losses.metrics` over the puzzles that have labels."""
+
+    def sums(q_halt: jax.Array, steps: jax.Array, tokens: jax.Array) -> Sums:
+        logits, every_row = jax.nn.one_hot(tokens, vocab_size), jnp.ones(len(labels), bool)
+        return losses.metrics(logits, q_halt, steps, labels, every_row)
+
+    return Choices(*itertools.starmap(sums, answers))
+
+
+def total(sums: Sequence[Choices[Sums]]) -> Choices[Scores]:
+    """Returns the scores of all batches, given the `metrics` of each."""
     totals = jax.tree.map(lambda *parts: float(np.sum(parts, dtype=float)), *jax.device_get(sums))
-    return Evaluation(*map(means, totals))
+    return Choices(*map(means, totals))
 
 
 def means(sums: dict[str, float]) -> Scores:
@@ -95,19 +164,35 @@ def validation_batches(
     return [{name: x[i : i + batch_size] for name, x in sample.items()} for i in starts]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _score(
-    params: Params, batch: Batch, config: Config, plan: Plan, mesh: Mesh
-) -> tuple[list[Sums], list[Answers]]:
-    @jax.shard_map(
-        mesh=mesh, in_specs=(WHOLE, BY_ROWS), out_specs=(WHOLE, BY_ROWS), check_vma=False
-    )
-    def score(params: Params, batch: Batch) -> tuple[list[Sums], list[Answers]]:
-        inputs, labels, ids = batch["inputs"], batch["labels"], batch["puzzle_identifiers"]
-        answers = inference.run_all_segments(params, config, plan, inputs, ids)
-        every_row = jnp.ones(len(ids), bool)
-        sums = [losses.metrics(a.logits, a.q_halt, a.steps, labels, every_row) for a in answers]
-        chosen = [Answers(a.q_halt, a.steps, a.logits.argmax(-1)) for a in answers]
-        return lax.psum(sums, parallel.AXIS), chosen
+_Rows = tuple[jax.Array, jax.Array, Symmetries | None]  # Inputs, identifiers and symmetries.
 
-    return score(params, batch)
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _run(
+    params: Params, config: Config, plan: Plan, mesh: Mesh, rows: _Rows, stops: jax.Array
+) -> list[Choices[Answers]]:
+    """Returns the rows' answers, mapped back, after each number of segments in `stops`."""
+
+    @jax.shard_map(mesh=mesh, in_specs=(WHOLE, BY_ROWS, WHOLE), out_specs=BY_ROWS, check_vma=False)
+    def on_device(params: Params, rows: _Rows, stops: jax.Array) -> list[Choices[Answers]]:
+        inputs, ids, symmetries = rows
+        inputs = symmetries.apply(inputs) if symmetries else inputs
+        history = segments.in_lockstep(params, config, plan, inputs, ids, stops)
+
+        def at(stop: int, answers: segments.Prediction) -> Answers:
+            logits, q_halt, steps = (x[stop] for x in answers)
+            tokens = logits.argmax(-1)
+            return Answers(q_halt, steps, symmetries.undo(tokens) if symmetries else tokens)
+
+        return [Choices(*(at(stop, answers) for answers in history)) for stop in range(len(stops))]
+
+    return on_device(params, rows, stops)
+
+
+@jax.jit
+def _elect(cast: Answers, votes: int) -> Answers:
+    """Returns the winner among each puzzle's first `votes` answers, (puzzles, answers, ...)."""
+    count, answers = cast.q_halt.shape
+    q_halt = jnp.where(jnp.arange(answers)[None] < votes, cast.q_halt, -jnp.inf)
+    winners = voting.winners(cast.tokens, q_halt)
+    return Answers(*(x[jnp.arange(count), winners] for x in cast))

@@ -50,3 +50,32 @@ def _turn(x, theta):
     angles = np.arange(positions)[:, None] / theta ** (np.arange(0, size, 2) / size)
     turned = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * angles)
     return np.concatenate([turned.real, turned.imag], -1)
+
+
+def most_confident(weights, config, inputs, ids):
+    """Returns the logits, the q_halt and the number of each puzzle's segment of highest q_halt."""
+    states, history = None, []
+    for _ in range(config.halt_max_steps):
+        states, logits, q = segment(weights, config, inputs, ids, states)
+        history.append((logits, q[:, 0]))
+    logits, q_halt = map(np.stack, zip(*history, strict=True))
+    best = q_halt.argmax(0), np.arange(len(ids))
+    return logits[best], q_halt[best], best[0] + 1
+
+
+def voted(weights, config, inputs, ids, symmetries):
+    """As `most_confident`, for the winner of a vote over the symmetries."""
+    votes = []
+    for cells, names in zip(*symmetries, strict=True):
+        logits, q_halt, steps = most_confident(weights, config, names[inputs[:, cells]], ids)
+        logits[:, cells] = logits[:, :, names]
+        votes.append(zip(logits, q_halt, steps, strict=True))
+
+    def winner(*cast):
+        def weight(logits):
+            same = [q for x, q, _ in cast if np.array_equal(x.argmax(-1), logits.argmax(-1))]
+            return np.sum(1 / (1 + np.exp(-np.array(same))))
+
+        return max(cast, key=lambda vote: (weight(vote[0]), vote[1]))
+
+    return tuple(map(np.stack, zip(*map(winner, *votes), strict=True)))

@@ -98,7 +98,7 @@ def test_arc_from_files_to_answers(tmp_path, monkeypatch, capsys, no_curve):
     assert "Leave out --limit" in refusal(*argv, "--data=known", "--submission=s.json", "--limit=1")
 
     asked, predict = [], solve.predict
-    monkeypatch.setattr(solve, "predict", lambda *args: asked.append(args[3]) or predict(*args))
+    monkeypatch.setattr(solve, "predict", lambda *a, **k: asked.append(a[3]) or predict(*a, **k))
     argv = "solve", "--checkpoint=run", path
     command(*argv, "--data=known")
     line = next(line for line in lines[1::2] if line["puzzle"] == "d")["first_halt"]

@@ -1,5 +1,6 @@
 """Answers at the first halt and after all steps, against a float64 oracle."""
 
+import dataclasses
 from typing import NamedTuple
 
 import chex
@@ -10,6 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hrm
+from hrm import parallel, tasks
 from hrm.model import forward
 from tests.hrm_tests import models, oracle
 from tests.hrm_tests.models import random_batch, random_weights
@@ -21,6 +23,7 @@ COUNT = 64
 class Exam(NamedTuple):
     """A model, its puzzles, and the oracle's logits and q_halt by segment and puzzle."""
 
+    weights: dict
     params: dict
     puzzles: tuple
     logits: np.ndarray
@@ -47,7 +50,8 @@ def exam():
     logits, q_halt = map(np.stack, zip(*answers, strict=True))
     shift = np.float32(np.quantile(q_halt, 0.5)) + np.float32(1e-3)
     state_dict["q_head.bias"] -= shift
-    exam = Exam(hrm.from_state_dict(state_dict, CONFIG), puzzles, logits, q_halt - shift)
+    params = hrm.from_state_dict(state_dict, CONFIG)
+    exam = Exam(state_dict, params, puzzles, logits, q_halt - shift)
     assert set(exam.first_halt) == {1, 2, 3}
     assert not (exam.q_halt > 0).any(0).all()
     return exam
@@ -60,19 +64,85 @@ def test_each_puzzle_answers_at_its_first_halt_or_after_all_steps(exam, batch_si
         chex.assert_trees_all_close(tuple(answer), exam.answers(steps), atol=1e-4)
 
 
-def test_a_halted_puzzle_costs_nothing_more(exam, monkeypatch):
-    segment, rows = forward.segment, []
+def test_a_halted_puzzle_costs_nothing_more_and_every_device_works(exam, monkeypatch):
+    segment, devices = forward.segment, []
 
     def counted(params, config, plan, latents, x):
-        jax.debug.callback(lambda x: rows.append(len(x)), x)
+        jax.debug.callback(
+            lambda i, _: devices.append(int(i)), jax.lax.axis_index(parallel.AXIS), x
+        )
         return segment(params, config, plan, latents, x)
 
     monkeypatch.setattr(forward, "segment", counted)
-    hrm.predict(exam.params, CONFIG, *exam.puzzles, batch_size=4)  # A width that is not yet traced.
+    hrm.predict(exam.params, CONFIG, *exam.puzzles, batch_size=3)  # A width that is not yet traced.
     jax.effects_barrier()
-    needed, idle_at_the_end = exam.first_halt.sum(), 3 * CONFIG.halt_max_steps
-    in_lockstep = 4 * exam.first_halt.reshape(-1, 4).max(1).sum()
-    assert needed <= sum(rows) <= needed + idle_at_the_end < in_lockstep
+    for device, steps in enumerate(exam.first_halt.reshape(-1, 4).T):
+        rows = [0, 0, 0]  # When each is free for the next puzzle.
+        for needed in steps:
+            rows[np.argmin(rows)] += needed
+        assert devices.count(device) == max(rows)
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one for each program that is compiled."""
+    events = []
+
+    def listen(event, _, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_other_numbers_of_puzzles_and_segments_compile_nothing(exam, compilations):
+    def check(count, segments):
+        config, rows = (
+            dataclasses.replace(CONFIG, halt_max_steps=segments),
+            np.arange(count) % COUNT,
+        )
+        inputs, ids = (x[rows] for x in exam.puzzles)
+        ids = ids.astype(np.int64) if count % 2 else ids.tolist()
+        answer = hrm.predict(exam.params, config, inputs, ids, most_confident=True, batch_size=7)
+        expected = oracle.most_confident(exam.weights, config, *exam.puzzles)
+        chex.assert_trees_all_close(tuple(answer), tuple(x[rows] for x in expected), atol=1e-3)
+
+    check(1, 1), check(5, 1), check(17, 1)  # 1, 4 and 7 rows on each device.
+    compilations.clear()
+    for count in *range(1, 20), 63, 895, 896, 897:  # The queues hold 896.
+        check(count, 1 + count % 6)
+    assert not compilations
+    jax.jit(lambda x: x + 1)(0)
+    assert len(compilations) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("traced", [False, True])
+def test_votes_match_the_oracle_in_any_order(exam, traced):
+    def predict(*puzzles):
+        options = {
+            "most_confident": True,
+            "votes": 5,
+            "task": "sudoku",
+            "batch_size": 2 + 5 * traced,
+        }
+        return tuple(hrm.predict(exam.params, CONFIG, *puzzles, **options))
+
+    symmetries = tasks.find("sudoku").symmetries(5, CONFIG.seq_len, CONFIG.vocab_size)
+    expected = oracle.voted(exam.weights, CONFIG, *exam.puzzles, symmetries)
+    for order in np.arange(COUNT), np.arange(COUNT)[::-1]:
+        answer = (jax.jit(predict) if traced else predict)(*(x[order] for x in exam.puzzles))
+        chex.assert_trees_all_close(answer, tuple(x[order] for x in expected), atol=1e-3)
+
+
+def test_a_mesh_of_the_callers_does_not_get_in_the_way(exam):
+    mesh = jax.make_mesh((2,), ("model",))
+    with jax.set_mesh(mesh):
+        params = jax.device_put(exam.params, P())
+        answer = hrm.predict(params, CONFIG, *exam.puzzles, batch_size=7)
+    chex.assert_trees_all_close(tuple(answer), exam.answers(exam.first_halt), atol=1e-4)
 
 
 def test_shard_map_divides_the_puzzles_over_devices(exam):

@@ -271,7 +271,7 @@ def test_solve_prints_the_models_own_grid(unbroken, monkeypatch, capsys):
 
 
 def test_solve_judges_rules_and_clues_apart(unbroken, tmp_path, monkeypatch, capsys):
-    def predict(params, config, inputs, ids):
+    def predict(params, config, inputs, ids, **_):
         logits = np.eye(6)[data.encode_sudoku([list(map(int, SOLUTION))] * len(inputs))]
         return inference.Prediction(logits, ids, ids + 1)
 

@@ -48,6 +48,7 @@ TASK = Task(
     augment=symmetries.augment,
     copy=_copy,
     max_copies=symmetries.ORIENTATIONS - 1,
+    symmetries=symmetries.first,
     find_flaw=lambda maze: _NO_WAY if grids.shortest_path(maze) is None else None,
     score=grids.judge,
     show=grids.draw,

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hrm.tasks._symmetries import Symmetries
+
 ORIENTATIONS = 8
 
 
@@ -19,9 +21,24 @@ def turn(tokens: np.ndarray, orientation: int) -> np.ndarray:
 def augment(key: jax.Array, inputs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Gives each row of both arrays, (batch, cells), the same random orientation."""
     batch, cells = inputs.shape
-    if math.isqrt(cells) ** 2 != cells:
-        raise ValueError(f"Got mazes of {cells} cells, which are not square. Turn augment off.")
-    places = np.arange(cells, dtype=np.int32)[None]
-    table = jnp.asarray(np.concatenate([turn(places, number) for number in range(ORIENTATIONS)]))
+    table = jnp.asarray(_sources(cells, "Turn augment off."))
     sources = table[jax.random.randint(key, (batch,), 0, ORIENTATIONS)]
     return jnp.take_along_axis(inputs, sources, 1), jnp.take_along_axis(labels, sources, 1)
+
+
+def first(count: int, cells: int, vocab_size: int) -> Symmetries:
+    """Returns the first `count` orientations."""
+    if count > ORIENTATIONS:
+        raise ValueError(
+            f"Got votes={count}, but a maze has {ORIENTATIONS} symmetries. Use at most "
+            f"{ORIENTATIONS} votes, and raise halt_max_steps to think for longer."
+        )
+    return Symmetries.of_cells(_sources(cells, "Leave out votes.")[:count], vocab_size)
+
+
+def _sources(cells: int, remedy: str) -> np.ndarray:
+    """Returns the cell that each takes its token from, (ORIENTATIONS, cells)."""
+    if math.isqrt(cells) ** 2 != cells:
+        raise ValueError(f"Got mazes of {cells} cells, which are not square. {remedy}")
+    places = np.arange(cells, dtype=np.int32)[None]
+    return np.concatenate([turn(places, number) for number in range(ORIENTATIONS)])

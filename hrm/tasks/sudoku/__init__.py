@@ -7,7 +7,7 @@ import numpy as np
 
 from hrm.tasks._contents import Kind
 from hrm.tasks._task import Generator, Question, Task, UnusableError, Verdict
-from hrm.tasks.sudoku import grids, solver
+from hrm.tasks.sudoku import grids, solver, symmetries
 from hrm.tasks.sudoku.generator import random_sudoku
 from hrm.tasks.sudoku.reader import read_sudoku
 from hrm.tasks.sudoku.symmetries import augment_sudoku, augment_sudoku_on_host
@@ -86,6 +86,7 @@ TASK = Task(
     recognises=_recognises,
     augment=augment_sudoku,
     copy=lambda rng, _, inputs, labels: augment_sudoku_on_host(rng, inputs, labels),
+    symmetries=symmetries.first,
     takes_extra_clues=True,
     find_flaw=_find_flaw,
     score=_score,

@@ -1,5 +1,6 @@
 """The symmetries of Sudoku, written once for JAX and for NumPy."""
 
+import math
 from types import ModuleType
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from hrm.tasks._symmetries import Symmetries
 from hrm.tasks.sudoku.grids import box_side
 
 _FIRST_DIGIT = 2  # The token of the digit 1. Blanks, padding and ignored labels lie below it.
@@ -33,6 +35,25 @@ def augment_sudoku_on_host(
     return _transform(np, rng.random(_noise_shape(inputs.shape, labels.shape)), inputs, labels)
 
 
+def first(count: int, cells: int, vocab_size: int) -> Symmetries:
+    """Returns the identity, and then different random symmetries, always the same ones."""
+    box = box_side(cells)
+    end = _FIRST_DIGIT + box * box
+    if vocab_size < end:
+        raise ValueError(f"Got {vocab_size=}, but this Sudoku has {end} tokens. Leave out votes.")
+    if count > (most := 2 * math.factorial(box) ** (2 * box + 2) * math.factorial(box * box)):
+        raise ValueError(f"Got votes={count}. Use at most this Sudoku's {most:,} symmetries.")
+    # NumPy promises that this generator's numbers never change.
+    rng, found = np.random.RandomState(0), {(*range(cells), *range(_FIRST_DIGIT, end)): None}
+    while len(found) < count:
+        drawn = np.hstack(_permutations(np, rng.random_sample((64, 5, box, box))))
+        found |= dict.fromkeys(map(tuple, drawn.tolist()))
+    sources, digits = np.hsplit(np.array(list(found)[:count]), [cells])
+    symmetries = Symmetries.of_cells(sources, vocab_size)
+    symmetries.tokens[:, _FIRST_DIGIT:end] = digits
+    return symmetries
+
+
 def _noise_shape(inputs: tuple[int, ...], labels: tuple[int, ...]) -> tuple[int, ...]:
     if len(inputs) != 2 or inputs != labels:
         raise ValueError(
@@ -42,8 +63,11 @@ def _noise_shape(inputs: tuple[int, ...], labels: tuple[int, ...]) -> tuple[int,
     return inputs[0], 5, box, box
 
 
-def _transform(xp: ModuleType, noise: Any, inputs: Any, labels: Any) -> tuple[Any, Any]:
-    """Sorting uniform noise makes a uniform permutation. Each row has five squares of it."""
+def _permutations(xp: ModuleType, noise: Any) -> tuple[Any, Any]:
+    """Returns each cell's source, (batch, cells), and each digit's new token, (batch, side).
+
+    Sorting uniform noise makes a uniform permutation. Each row has five squares of it.
+    """
     batch, _, box, _ = noise.shape
     side = box * box
 
@@ -55,9 +79,14 @@ def _transform(xp: ModuleType, noise: Any, inputs: Any, labels: Any) -> tuple[An
     transposed = noise[:, 4, :1, :1] < 0.5
     sources = xp.where(transposed, rows + side * columns, side * rows + columns)
     digits = xp.argsort(noise[:, 3].reshape(batch, side)) + _FIRST_DIGIT
+    return sources.reshape(batch, side * side), digits
+
+
+def _transform(xp: ModuleType, noise: Any, inputs: Any, labels: Any) -> tuple[Any, Any]:
+    sources, digits = _permutations(xp, noise)
 
     def apply(tokens: Any) -> Any:
-        moved = xp.take_along_axis(tokens, sources.reshape(tokens.shape), axis=1)
+        moved = xp.take_along_axis(tokens, sources, axis=1)
         index = xp.maximum(moved, _FIRST_DIGIT) - _FIRST_DIGIT
         renamed = xp.take_along_axis(digits, index, axis=1).astype(tokens.dtype)
         return xp.where(moved >= _FIRST_DIGIT, renamed, moved)

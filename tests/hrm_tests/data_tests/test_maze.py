@@ -11,7 +11,7 @@ import pytest
 from hrm import data, tasks
 from hrm.checkpoints import checkpoint
 from hrm.commands import solve
-from hrm.model.inference import Prediction
+from hrm.model.segments import Prediction
 from hrm.tasks.maze import random_maze
 from tests.hrm_tests.models import command, config
 
@@ -180,7 +180,9 @@ def test_solve_draws_the_path(monkeypatch, capsys):
     monkeypatch.setattr(solve, "locate", lambda _: (None, None))
     monkeypatch.setattr(solve, "read_header", lambda _: model)
     monkeypatch.setattr(solve, "load_checkpoint", lambda _: model)
-    monkeypatch.setattr(solve, "predict", lambda *args: Prediction(logits, args[3], args[3] + 2))
+    monkeypatch.setattr(
+        solve, "predict", lambda *args, **_: Prediction(logits, args[3], args[3] + 2)
+    )
     command("solve", "--checkpoint=run", "m")
     assert (shown := capsys.readouterr().out) == (
         f"# m, line 1: 2 steps, is a shortest path, of 7 cells\n{text(SOLVED)}\n"

@@ -11,7 +11,7 @@ import hrm
 from hrm import data, tasks
 from hrm.checkpoints import checkpoint
 from hrm.commands import solve
-from hrm.model.inference import Prediction
+from hrm.model.segments import Prediction
 from tests.hrm_tests.models import command, refusal
 
 CHECKPOINT = Path(__file__).parents[1] / "checkpoint_v1"  # Of 4x4 Sudoku.
@@ -23,7 +23,7 @@ def asked(tmp_path, monkeypatch):
     """The puzzles that reach the model, which answers SOLUTION to each."""
     puzzles = []
 
-    def predict(params, config, inputs, ids):
+    def predict(params, config, inputs, ids, **_):
         puzzles.extend("".join(map(str, grid)) for grid in data.decode_sudoku(inputs))
         logits = np.eye(6)[data.encode_sudoku([list(map(int, SOLUTION))] * len(inputs))]
         return Prediction(logits, ids, ids + 1)
