@@ -93,7 +93,9 @@ class _Run:
     def advance(self, interrupted: Callable[[], bool]) -> None:
         """Trains in bursts of steps, and logs, validates and saves between them."""
         job, first_step = self.job, self.step
-        earlier_seconds = self.folder.records[-1].get("seconds", 0) if self.folder.records else 0
+        earlier = self.folder.records[-1] if self.folder.records else {}
+        earlier_seconds = earlier.get("seconds", 0)
+        training_seconds = earlier.get("training_seconds", earlier_seconds)
         self.folder.finish_saving()  # A log with no checkpoint behind it would look like lost work.
         self._compile()
         if self.best:  # The validation examples may not be those that it was scored on.
@@ -113,6 +115,8 @@ class _Run:
                 seconds_left = 0 if interrupted() else job.time_limit - (now - start)
                 burst = self._next_burst((now - burst_start) / burst, seconds_left)
                 record["seconds"] = round(earlier_seconds + now - start, 2)
+                training_seconds += now - burst_start
+                record["training_seconds"] = round(training_seconds, 2)
                 self._record(record, is_last=not burst)
         steps, seconds = self.step - first_step, time.monotonic() - start
         _say(f"Ran {steps:,} steps in {seconds:.1f} s, {1000 * seconds / steps:.2f} ms each.")
