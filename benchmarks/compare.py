@@ -5,52 +5,23 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks import report
 from flyte_jax._tuner.cases import Case, Operand, checked_error, exact_product, store, values
+from flyte_jax._tuner.contenders import BF16X3, Contender, dot, float32_products, ours
 from flyte_jax._tuner.timing import CompiledCall, measure_kernels
-
-_BF16X3 = jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3
-
-
-def _same(x: Operand) -> Operand:
-    return x
-
-
-class Contender(NamedTuple):
-    """A product, the error that shows it is broken, and the form in which it keeps its operands."""
-
-    multiply: Callable[[Any, Any], jax.Array]
-    tolerance: float
-    keep: Callable[[Operand], Operand] = _same
-    implementation: str = "xla"
-
 
 Field = Callable[[Case], Mapping[str, Contender]]  # The first contender is the one compared with.
 
 
-def ours(case: Case, **options: Any) -> Contender:
-    with jax.enable_x64(case.is_wide):
-        choice = case.explain(**options)
-    ran = " ".join(filter(None, [choice.implementation, choice.strategy]))
-    tolerance = case.fast_tolerance if options.get("precision") == "fast" else case.tolerance
-    multiply = functools.partial(case.multiply, **options)
-    return Contender(multiply, tolerance, _same, f"{ran}, {choice.scheme}")
-
-
 @functools.cache
 def contenders(case: Case) -> dict[str, Contender]:
-    def dot(precision: Any) -> Callable[[Any, Any], jax.Array]:
-        sums = jnp.float64 if case.is_wide else jnp.float32
-        matmul = functools.partial(jnp.matmul, precision=precision, preferred_element_type=sums)
-        return lambda a, b: matmul(*case.oriented(a, b))
-
     def decode_then(precision: Any) -> Callable[[Any, Any], jax.Array]:
-        return lambda a, b: dot(precision)(values(a), values(b))
+        return lambda a, b: dot(case, precision)(values(a), values(b))
 
     def narrow(x: Operand) -> jax.Array:
         return x.astype(jnp.bfloat16)
@@ -59,20 +30,18 @@ def contenders(case: Case) -> dict[str, Contender]:
     if case.is_wide or jax.default_backend() == "cpu":  # Its bfloat16 presets are float32 inside.
         name, tolerance = ("float64", 1e-13) if case.is_wide else ("float32", 1e-5)
         return both | {
-            f"XLA {name}": Contender(dot("highest"), tolerance, values),
+            f"XLA {name}": Contender(dot(case, "highest"), tolerance, values),
             "decode, then dot": Contender(decode_then("highest"), tolerance),
         }
-    field = both | {
-        "XLA float32": Contender(dot("highest"), 1e-5, values),
-        "XLA TF32": Contender(dot("default"), 2e-3, values),
-        "XLA bf16x3": Contender(dot(_BF16X3), 2e-4, values),
-        "XLA bfloat16": Contender(dot("default"), 2e-2, narrow),
-        "decode, then bf16x3": Contender(decode_then(_BF16X3), 2e-4),
+    field = both | float32_products(case, tensor_cores=True)
+    field |= {
+        "XLA bfloat16": Contender(dot(case, "default"), 2e-2, narrow),
+        "decode, then bf16x3": Contender(decode_then(BF16X3), 2e-4),
     }
     if min(case.m, case.k, case.n) >= 1024 and case.flops >= 2 * 2048**3:
         # Twice its time is the limit of two passes.
         field["XLA float16"] = Contender(
-            dot("default"), 2e-3, lambda x: values(x).astype("float16")
+            dot(case, "default"), 2e-3, lambda x: values(x).astype("float16")
         )
     if case.flops >= 2 * 8192**3:  # What the GPUs without kernels run.
         field["fj.matmul in XLA"] = ours(case, implementation="xla")

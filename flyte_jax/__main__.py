@@ -1,4 +1,4 @@
-"""Converts safetensors checkpoints to flytes and back, and tunes the kernels."""
+"""Converts safetensors checkpoints to flytes and back, and checks and tunes the kernels."""
 
 import argparse
 import math
@@ -19,6 +19,7 @@ _COMMANDS = {
     "restore": "Write a file of flytes as an ordinary checkpoint.",
     "inspect": "Verify a file of flytes, or show what convert would make of an ordinary one.",
 }
+_CHECK = "Check and time the products on this device, and print a report."
 _TUNE = "Find the fastest config of each product on this Hopper GPU, and print it."
 _HEADINGS = ("tensor", "shape", "plain", "bytes", "stored", "bytes", "max error", "relative")
 _ALIGNMENTS = "<<<><>>>"
@@ -26,15 +27,22 @@ _ALIGNMENTS = "<<<><>>>"
 
 def console_script() -> None:
     """Runs `flyte-jax` and `python -m flyte_jax`, on the arguments of this process."""
-    if sys.argv[1:2] != ["tune"]:
+    if sys.argv[1:2] not in (["check"], ["tune"]):
         jax.config.update("jax_platforms", "cpu")  # A training run may be using the GPU's memory.
     main(sys.argv[1:])
 
 
 def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
+    if args.command == "check":
+        from flyte_jax._tuner.check import check  # The other commands start sooner without these.
+
+        with command_line("Run it when the device is free."):
+            if not check():
+                sys.exit(1)
+        return
     if args.command == "tune":
-        from flyte_jax._tuner.command import tune  # The other commands start sooner without it.
+        from flyte_jax._tuner.command import tune
 
         with command_line("Tune a smaller product, or use fewer --workers."):
             tune(args.cases.split(","), args.log, args.seconds, args.workers)
@@ -68,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
         for flag, effect in ("--include", "Take only"), ("--exclude", "Leave out"):
             help = f"{effect} the tensors whose names match, such as 'h.0.*'. It may be repeated."
             command.add_argument(flag, metavar="PATTERN", action="append", help=help)
+    commands.add_parser("check", help=_CHECK, description=_CHECK)
     _add_tune_flags(commands.add_parser("tune", help=_TUNE, description=_TUNE))
     return parser
 

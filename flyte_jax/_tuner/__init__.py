@@ -1,1 +1,1 @@
-"""The tuner behind `flyte-jax tune`, on which the benchmarks also stand."""
+"""`flyte-jax tune` and `flyte-jax check`, on whose cases and timer the benchmarks also stand."""

@@ -96,11 +96,12 @@ class Case:
         )
         return found[0]
 
-    def random_operands(self) -> tuple[Operand, Operand]:
-        """Returns normal operands, as they are stored."""
+    def random_operands(self, positive: bool = False) -> tuple[Operand, Operand]:
+        """Returns normal operands, or uniform ones in [0, 1), as they are stored."""
+        draw = jax.random.uniform if positive else jax.random.normal
         b_shape = (self.n, self.k) if self.transposed else (self.k, self.n)
         a, b = (
-            jax.random.normal(jax.random.key(seed), self.shape(*shape))
+            draw(jax.random.key(seed), self.shape(*shape))
             for seed, shape in enumerate([(self.m, self.k), b_shape])
         )
         return store(a, self.a), store(b, self.b)

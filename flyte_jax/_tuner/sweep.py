@@ -49,16 +49,21 @@ class _Job(NamedTuple):
     deadline: float
 
 
-def hopper_gpu() -> hardware.Device:
-    """Returns the GPU, or raises ValueError if the kernels cannot run on it.
+def local_device() -> hardware.Device:
+    """Returns JAX's default device, or raises ValueError if its platform does not start.
 
-    Call it before anything else uses JAX, so that this process leaves the memory to the workers.
+    Call it before anything else uses JAX, so that this process leaves the memory to others.
     """
     _allocate_on_demand()
     try:
-        gpu = hardware.target()
-    except RuntimeError as error:  # JAX could not start the platform.
+        return hardware.target()
+    except RuntimeError as error:
         raise ValueError(f"There is nothing to time here: {' '.join(str(error).split())}") from None
+
+
+def hopper_gpu() -> hardware.Device:
+    """Returns `local_device()`, or raises ValueError if the Hopper kernels cannot run on it."""
+    gpu = local_device()
     if obstacle := dispatch.HOPPER.obstacle(gpu):
         raise ValueError(f"There is nothing to time here: {obstacle}.")
     return gpu

@@ -11,8 +11,9 @@ from safetensors.flax import save_file
 
 import flyte_jax as fj
 from benchmarks import weights
-from benchmarks.compare import Contender, compare
+from benchmarks.compare import compare
 from flyte_jax._tuner.cases import Case
+from flyte_jax._tuner.contenders import Contender
 from tests.benchmarks_tests.binaries import benchmark
 
 
