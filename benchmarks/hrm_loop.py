@@ -30,7 +30,10 @@ def benchmark(
     preset: Preset, dataset: Dataset, batch_size: int, steps: int, routings: Sequence[Any]
 ) -> list[report.Row]:
     sizes = sizes_of(dataset.description)
-    config, mesh = hrm.Config(**preset.config, **sizes), parallel.all_devices()
+    config, mesh = (
+        hrm.Config(**preset.config_for(dataset.description.task), **sizes),
+        parallel.all_devices(),
+    )
     fields = preset.recipe_for(dataset.description.task)
     fields.update(steps=steps, batch_size=batch_size)
     recipe = hrm.Recipe(**fields)

@@ -20,6 +20,10 @@ DATA_FIELDS = "seq_len", "vocab_size", "num_puzzle_identifiers"  # A dataset dec
 _DTYPES = "bfloat16", "float32"
 _LOSSES = "stablemax_cross_entropy", "softmax_cross_entropy"
 _NOT_ABOUT_THE_MODEL = "name", "batch_size"
+_TRM_CLASS = "TinyRecursiveReasoningModel_ACTV1"
+# The authors' defaults, where they are not ours.
+_THEIR_HRM = {"puzzle_emb_ndim": 0}
+_THEIR_TRM = {"puzzle_emb_ndim": 0, "puzzle_emb_len": 16, "H_layers": 0, "architecture": "trm"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +40,11 @@ class Config:
       hidden_size: The states of both levels have this width.
       num_heads: Attention has this many heads.
       expansion: The MLP is two thirds of this times as wide as a state, rounded up to 256s.
-      H_layers: The slow H level has this many blocks.
+      H_layers: The slow H level has this many blocks. A TRM uses the L level's, and ignores this.
       L_layers: The fast L level has this many blocks.
       H_cycles: A segment updates the slow H level this many times.
       L_cycles: The fast L level is updated this many times before each update of the H level.
-      pos_encodings: Positions are encoded by "rope", or by a "learned" table.
+      pos_encodings: Positions are encoded by "rope", by a "learned" table, or by "none".
       rope_theta: RoPE's frequencies are powers of this base.
       rms_norm_eps: Each norm adds this to the mean square.
       halt_max_steps: A puzzle gets at most this many segments.
@@ -50,7 +54,16 @@ class Config:
       H_dtype: This overrides `forward_dtype` in the slow H level.
       L_dtype: This overrides `forward_dtype` in the fast L level.
       cudnn_attention: If this is set, bfloat16 attention may use our kernel or cuDNN, not only XLA.
-      architecture: The architecture of this name lies between the embeddings and the heads.
+      architecture: This lies between the embeddings and the heads: "hrm", "trm" or your own.
+      puzzle_emb_len: The puzzle embedding is padded to this many positions. 0 takes the fewest.
+      mlp_t: If this is set, a TRM mixes its positions by an MLP, and has no attention.
+      no_ACT_continue: If this is set, a TRM halts by q_halt alone, and otherwise as the HRM does.
+      qk_norm: If this is set, each head's queries and keys get an RMSNorm.
+      normed_mlp: If this is set, the MLP's hidden layer is sigmoid(gate) · RMSNorm(gate · up).
+      position_tables: The task of this name adds a learned table for each of its coordinates.
+      answer_feedback: If this is set, a segment also reads the answer of the one before it.
+      halt_loss_weight: The halting loss counts this many times beside the token loss.
+      remat: If this is set, the gradient recomputes each pass through a level, to save memory.
     """
 
     seq_len: int
@@ -75,45 +88,82 @@ class Config:
     L_dtype: str | None = None
     cudnn_attention: bool = True
     architecture: str = "hrm"  # A pickle without this field reads the default from the class.
+    puzzle_emb_len: int = 0
+    mlp_t: bool = False
+    no_ACT_continue: bool = True
+    qk_norm: bool = False
+    normed_mlp: bool = False
+    position_tables: str = ""
+    answer_feedback: bool = False
+    halt_loss_weight: float = 0.5
+    remat: bool = False
 
     def __post_init__(self) -> None:
         check_integers(self, "seq_len", "vocab_size", "num_puzzle_identifiers", least=1)
         check_integers(self, "hidden_size", "num_heads", "halt_max_steps", least=1)
-        check_integers(self, "H_layers", "L_layers", "H_cycles", "L_cycles", least=1)
-        check_integers(self, "puzzle_emb_ndim", least=0)
+        check_integers(self, "H_layers", least=int(self.architecture == "hrm"))
+        check_integers(self, "L_layers", "H_cycles", "L_cycles", least=1)
+        check_integers(self, "puzzle_emb_ndim", "puzzle_emb_len", least=0)
+        check_numbers(self, "halt_loss_weight")
         check_numbers(self, "expansion", "rope_theta", least=1)
         check_numbers(self, "rms_norm_eps", "halt_exploration_prob", most=1)
-        check_choices(self, "pos_encodings", among=("rope", "learned"))
+        check_choices(self, "pos_encodings", among=("rope", "learned", "none"))
         check_choices(self, "loss_type", among=_LOSSES)
         check_choices(self, "forward_dtype", among=_DTYPES)
         check_choices(self, "H_dtype", "L_dtype", among=(*_DTYPES, None))
-        check_choices(self, "cudnn_attention", among=(True, False))
+        check_choices(self, "cudnn_attention", "mlp_t", "no_ACT_continue", among=(True, False))
+        check_choices(
+            self, "qk_norm", "normed_mlp", "answer_feedback", "remat", among=(True, False)
+        )
         if not (isinstance(self.architecture, str) and self.architecture.isidentifier()):
             raise ValueError(f"Got architecture={self.architecture!r}. Use a name such as 'hrm'.")
+        if not isinstance(self.position_tables, str):
+            tables = reprlib.repr(self.position_tables)
+            raise ValueError(f"Got position_tables={tables}. Use a task's name, such as 'sudoku'.")
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
         sizes = f"Got hidden_size={self.hidden_size} and num_heads={self.num_heads}."
         if self.hidden_size % self.num_heads:
             raise ValueError(f"{sizes} Use a number of heads that divides the width.")
         if self.pos_encodings == "rope" and self.head_size % 2:
             raise ValueError(f"{sizes} RoPE turns pairs of features: give each head an even width.")
+        if self.mlp_t and self.architecture == "hrm":
+            raise ValueError(
+                "Got mlp_t=True, but the HRM has attention, and no MLP in its place. Use a TRM, or "
+                "a model that was trained with `mlp_t: False`."
+            )
+        if self.mlp_t and self.qk_norm:
+            raise ValueError(
+                "Got mlp_t=True and qk_norm=True, but a mixer has no queries. Use one."
+            )
+        room = self.puzzle_emb_len * self.hidden_size
+        if room and not 0 < self.puzzle_emb_ndim <= room:
+            raise ValueError(
+                f"Got puzzle_emb_ndim={self.puzzle_emb_ndim} and puzzle_emb_len="
+                f"{self.puzzle_emb_len}. Use a width from 1 to {room}, or puzzle_emb_len=0."
+            )
 
     @classmethod
     def from_reference(cls, mapping: Mapping[str, Any]) -> "Config":
-        """Reads the authors' model fields, as in the `arch` section of their `all_config.yaml`."""
+        """Reads the authors' model fields, as in the `arch` section of their `all_config.yaml`.
+
+        The model is a TRM if `name` says so, or if `H_layers` is 0.
+        """
         values = {name: mapping[name] for name in mapping if name not in _NOT_ABOUT_THE_MODEL}
         if isinstance(values.get("loss"), Mapping):
             values["loss_type"] = values.pop("loss").get("loss_type")
-        if values.pop("mlp_t", False):  # The TRM's authors add this field to their HRM configs.
-            raise ValueError(
-                f"Got mlp_t={reprlib.repr(mapping['mlp_t'])}, but the HRM has attention, and no "
-                "MLP in its place. Use a model that was trained with `mlp_t: False`."
-            )
         types = {field.name: field.type for field in dataclasses.fields(cls)}
         if unknown := [name for name in values if name not in types]:
-            raise ValueError(f"Got unknown fields {unknown}. An HRM has {', '.join(types)}.")
+            raise ValueError(f"Got unknown fields {unknown}. A model has {', '.join(types)}.")
         values = {name: _resolve(value, types[name], values) for name, value in values.items()}
         if missing := [name for name in ("seq_len", "vocab_size") if name not in values]:
             raise ValueError(f"The config lacks {missing}. Add them from the data's dataset.json.")
-        return cls(**{"puzzle_emb_ndim": 0, **values})  # The authors' default.
+        name = mapping.get("name")
+        is_trm = (isinstance(name, str) and name.endswith(_TRM_CLASS)) or values.get(
+            "H_layers"
+        ) == 0
+        return cls(**{**(_THEIR_TRM if is_trm else _THEIR_HRM), **values})
 
     @property
     def head_size(self) -> int:
@@ -123,12 +173,17 @@ class Config:
     @property
     def intermediate_size(self) -> int:
         """The width inside the MLP."""
-        return 256 * math.ceil(round(self.expansion * self.hidden_size * 2 / 3) / 256)
+        return self._mlp_width(self.hidden_size)
+
+    @property
+    def mixer_size(self) -> int | None:
+        """The width inside the MLP over the positions, if there is one."""
+        return self._mlp_width(self.positions) if self.mlp_t else None
 
     @property
     def prefix_len(self) -> int:
         """How many positions the puzzle's embedding takes, ahead of its tokens."""
-        return math.ceil(self.puzzle_emb_ndim / self.hidden_size)
+        return self.puzzle_emb_len or math.ceil(self.puzzle_emb_ndim / self.hidden_size)
 
     @property
     def positions(self) -> int:
@@ -138,6 +193,9 @@ class Config:
     def dtype(self, level: Level) -> np.dtype:
         """Returns the type of a level's state and activations."""
         return jnp.dtype({"L": self.L_dtype, "H": self.H_dtype}[level] or self.forward_dtype)
+
+    def _mlp_width(self, inputs: int) -> int:
+        return 256 * math.ceil(round(self.expansion * inputs * 2 / 3) / 256)
 
 
 def sizes_of(description: object) -> dict[str, Any]:

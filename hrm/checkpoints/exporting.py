@@ -23,7 +23,10 @@ OWN_SECTION = "flyte_jax"  # Their code ignores this key, and fails if `arch` ha
 FORMAT_VERSION = 1
 
 _PREFIX = "_orig_mod.model.inner."  # That of a compiled model inside its loss head.
-_CLASSES = {"hrm": "hrm.hrm_act_v1@HierarchicalReasoningModel_ACTV1"}
+_CLASSES = {
+    "hrm": "hrm.hrm_act_v1@HierarchicalReasoningModel_ACTV1",
+    "trm": "recursive_reasoning.trm@TinyRecursiveReasoningModel_ACTV1",
+}
 _THEIR_MODEL_FIELDS = (
     "puzzle_emb_ndim",
     "hidden_size",
@@ -40,6 +43,7 @@ _THEIR_MODEL_FIELDS = (
     "halt_exploration_prob",
     "forward_dtype",
 )
+_THEIR_TRM_FIELDS = "puzzle_emb_len", "mlp_t", "no_ACT_continue"
 _THEIR_RECIPE_FIELDS = (
     "lr",
     "lr_min_ratio",
@@ -58,6 +62,10 @@ _THEIR_TRAINING = {
     "moment_format": "float32",
     "augment": False,
     "extra_clues": 0.0,
+    "muon_lr": 0.0,
+    "clip_norm": 0.0,
+    "auxiliary_loss": 0.0,
+    "feedback_noise": 0.0,
 }
 
 
@@ -84,15 +92,28 @@ def state_dict(params: Params) -> dict[str, np.ndarray]:
 
 def own_model_options(config: Config) -> dict[str, Any]:
     """Returns the fields of `config` that are in use, and that the authors' code lacks."""
-    theirs = *_THEIR_MODEL_FIELDS, *DATA_FIELDS, "loss_type"
+    theirs = [*_their_model_fields(config), *DATA_FIELDS, "loss_type"]
+    theirs += ["architecture"] if config.architecture in _CLASSES else []
     fields = (field for field in dataclasses.fields(config) if field.name not in theirs)
     return {f.name: value for f in fields if (value := getattr(config, f.name)) != f.default}
 
 
-def own_training_options(recipe: Recipe) -> dict[str, Any]:
+def own_training_options(recipe: Recipe, config: Config) -> dict[str, Any]:
     """Returns the fields of `recipe` that are in use, and that the authors' code lacks."""
-    values = {name: getattr(recipe, name) for name in _THEIR_TRAINING}
-    return {name: value for name, value in values.items() if value != _THEIR_TRAINING[name]}
+    theirs = dict(_THEIR_TRAINING)
+    if _their_average(recipe, config):
+        theirs |= {"average_decay": recipe.average_decay, "average_warmup": False}
+    return {name: own for name, value in theirs.items() if (own := getattr(recipe, name)) != value}
+
+
+def _their_model_fields(config: Config) -> tuple[str, ...]:
+    return _THEIR_MODEL_FIELDS + (_THEIR_TRM_FIELDS if config.architecture == "trm" else ())
+
+
+def _their_average(recipe: Recipe, config: Config) -> dict[str, Any]:
+    """Returns the settings of the weights' moving average, which only the TRM's code has."""
+    has_one = config.architecture == "trm" and recipe.average_decay
+    return {"ema": True, "ema_rate": recipe.average_decay} if has_one else {}
 
 
 def _settings(model: Checkpoint) -> dict[str, Any]:
@@ -103,12 +124,13 @@ def _settings(model: Checkpoint) -> dict[str, Any]:
         "arch": {
             "name": _CLASSES.get(config.architecture, config.architecture),
             "loss": {"name": "losses@ACTLossHead", "loss_type": config.loss_type},
-            **{name: getattr(config, name) for name in _THEIR_MODEL_FIELDS},
+            **{name: getattr(config, name) for name in _their_model_fields(config)},
         },
-        "data_path": "",
+        **({"data_paths": []} if config.architecture == "trm" else {"data_path": ""}),
         "global_batch_size": recipe.batch_size,
         "epochs": max(1, round(recipe.steps * recipe.batch_size / epoch)) if epoch else 1,
         **{name: getattr(recipe, name) for name in _THEIR_RECIPE_FIELDS},
+        **_their_average(recipe, config),
         OWN_SECTION: {
             "format_version": FORMAT_VERSION,
             "arch": sizes_of(config) | own_model_options(config),

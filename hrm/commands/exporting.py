@@ -25,7 +25,7 @@ def run(values: flags.FlagValues) -> None:
     print(f"Wrote {model} to {printable(out)}, and {exporting.CONFIG_NAME} beside it.")
     if own := exporting.own_model_options(model.config):
         print(f"The authors' code lacks {_listed(own)}, so it will not run this same model.")
-    if own := exporting.own_training_options(model.recipe) if model.recipe else {}:
+    if own := exporting.own_training_options(model.recipe, model.config) if model.recipe else {}:
         print(f"The authors' code lacks {_listed(own)}. That matters only for training.")
 
 

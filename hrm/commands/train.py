@@ -21,6 +21,7 @@ from hrm.recipe import Recipe
 from hrm.training.job import TrainingJob, differences
 from hrm.training.loop import train
 from hrm.training.presets import PRESETS, SUPERSEDED, Preset
+from hrm.training.step import check_recipe
 
 _MODEL_FIELDS = [name for name in options.field_names(Config) if name not in DATA_FIELDS]
 _JOB_FIELDS = "validate_every", "validation_size", "log_every", "time_limit", "tensorboard"
@@ -55,6 +56,7 @@ def run(values: flags.FlagValues) -> None:
     preset = _preset(values, training.description, saved, init)
     config = _config(values, training.description, preset)
     recipe = _recipe(values, training.description, preset, saved)
+    check_recipe(recipe, config, tasks.find(training.description.task))
     _join_processes(values)
     mesh = parallel.all_devices()
     plan = options.plan(values, config, parallel.rows_per_device(recipe.batch_size, mesh.size))
@@ -116,7 +118,12 @@ def _preset(
 
 def _config(values: flags.FlagValues, description: data.Description, preset: Preset) -> Config:
     given = options.given(values, _MODEL_FIELDS)
-    return Config(**{**preset.config, **given, **sizes_of(description)})
+    if given.get("position_tables", "") not in ("", description.task):
+        raise ValueError(
+            f"Got --position_tables={values.position_tables}, but the task of {values.data} is "
+            f"{description.task or 'plain tokens'}. Name the data's own task, or leave it empty."
+        )
+    return Config(**{**preset.config_for(description.task), **given, **sizes_of(description)})
 
 
 def _recipe(
@@ -129,9 +136,12 @@ def _recipe(
     defaults = {"steps": 1, **preset.recipe_for(description.task)}
     if saved and saved.recipe and not saved.recipe.augment:
         defaults["augment"] = False  # Its task may have had no symmetries when it began.
+    if not _config(values, description, preset).answer_feedback:
+        defaults["feedback_noise"] = 0.0
     recipe = Recipe(**defaults | given)
     task = tasks.find(description.task)
-    for name, offered in ("augment", task.augment), ("extra_clues", task.takes_extra_clues):
+    offers = task.augment, task.takes_extra_clues, task.auxiliary_loss
+    for name, offered in zip(("augment", "extra_clues", "auxiliary_loss"), offers, strict=True):
         if getattr(recipe, name) and not offered:
             raise ValueError(
                 f"--{name} does not apply to {values.data}, whose task is "

@@ -63,25 +63,23 @@ class Architecture:
     """What lies between the embeddings and the heads, which all architectures share.
 
     Attributes:
-      parameters: `(config)` gives its own parameters, by dotted name. Adam trains them all.
+      parameters: `(config)` gives its own parameters, by dotted name. All are trained.
       counts: `(config)` gives the work of one segment, for the tier manager.
       segment: `(params, config, plan, latents, x)` gives the next latents, of the same types. `x`
         is the embedded puzzle, (batch, positions, hidden_size). The heads read `z_H`, and the
         gradient flows back from it as far as this function lets it.
-      halts: `(outputs)` gives the rows that ask to halt in training, as booleans, (batch,).
-      halting_loss: `(config, outputs, is_exact, is_last, look_ahead)` gives what to add to the
-        token loss, and its terms for the log, under names that end in "_loss". All are sums over
-        rows. `is_exact` marks the rows whose answer is right, and `is_last` those that have had
-        their last segment. `look_ahead()` runs one more segment, with no gradient, for its outputs.
+      halts: `(config, outputs)` gives the rows that ask to halt in training, as booleans, (batch,).
+      halting_loss: `(config, outputs, is_exact, is_last, look_ahead)` gives the terms of that
+        loss, as sums over rows, under names that end in "_loss". `is_exact` marks the rows whose
+        answer is right, and `is_last` those that have had their last segment. `look_ahead()` runs
+        one more segment, with no gradient, for its outputs.
     """
 
     parameters: Callable[[Config], dict[str, Parameter]]
     counts: Callable[[Config], Counts]
     segment: Callable[[Params, Config, Plan, Latents, jax.Array], Latents]
-    halts: Callable[[Outputs], jax.Array]
-    halting_loss: Callable[
-        [Config, Outputs, jax.Array, jax.Array, Callable[[], Outputs]], tuple[jax.Array, Sums]
-    ]
+    halts: Callable[[Config, Outputs], jax.Array]
+    halting_loss: Callable[[Config, Outputs, jax.Array, jax.Array, Callable[[], Outputs]], Sums]
 
 
 def q_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:

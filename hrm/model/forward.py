@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from hrm.config import Config, Level
-from hrm.model import layers
+from hrm.model import layers, position_tables
 from hrm.model.architecture import Latents, Outputs, Params, architecture_of
 from hrm.tiers.memory import MemoryTierManager, Plan
 from hrm.tiers.workload import Workload
@@ -23,9 +23,11 @@ def workload(config: Config, batch_size: int) -> Workload:
         intermediate=config.intermediate_size,
         dtype=max(config.dtype("L"), config.dtype("H"), key=lambda dtype: dtype.itemsize),
         **architecture_of(config).counts(config)._asdict(),
-        positions=config.positions if config.cudnn_attention else None,
+        positions=config.positions if config.cudnn_attention or config.mlp_t else None,
         heads=config.num_heads,
         narrow_levels=tuple(name for name in get_args(Level) if config.dtype(name) == jnp.bfloat16),
+        normed_mlp=config.normed_mlp,
+        mixer_intermediate=config.mixer_size,
     )
 
 
@@ -44,7 +46,7 @@ def apply(
 ) -> tuple[Latents, Outputs]:
     """Runs one segment, and returns the new latents and the heads' outputs.
 
-    In the HRM, only the last update of each level has a derivative.
+    In the HRM, only the last update of each level has a derivative, and in the TRM the last cycle.
 
     Args:
       params: From `init`, `from_state_dict` or a checkpoint.
@@ -119,23 +121,33 @@ def puzzle_rows(params: Params, config: Config, puzzle_identifiers: jax.Array) -
 def embed(params: Params, config: Config, inputs: jax.Array, rows: jax.Array) -> jax.Array:
     """Returns (batch, positions, hidden_size): each puzzle's row, then its tokens' embeddings."""
     dtype, width = config.dtype("L"), config.hidden_size
-    # The gradient of a gather would be thousands of atomic sums into each of a few rows.
-    one_hot = jax.nn.one_hot(inputs, config.vocab_size, dtype=dtype)
-    one_hot = jnp.pad(one_hot, [(0, 0), (config.prefix_len, 0), (0, 0)])
     prefix = jnp.pad(rows, [(0, 0), (0, config.prefix_len * width - config.puzzle_emb_ndim)])
     prefix = prefix.astype(dtype).reshape(len(inputs), config.prefix_len, width)
     # Each has zeros in the other's place. XLA fuses their sum, but not a concatenation.
-    tokens = layers.multiply(one_hot, params["embed_tokens"]["embedding_weight"])
+    tokens = _look_up(params["embed_tokens"], config, inputs)
     x = tokens + jnp.pad(prefix, [(0, 0), (0, config.seq_len), (0, 0)])
+    if config.position_tables:
+        x += position_tables.embed(params, config)[None]
     if config.pos_encodings == "learned":
         x = 0.707106781 * (x + params["embed_pos"]["embedding_weight"].astype(dtype)[None])
     return width**0.5 * x
 
 
 def segment(
-    params: Params, config: Config, plan: Plan, latents: Latents, x: jax.Array
+    params: Params,
+    config: Config,
+    plan: Plan,
+    latents: Latents,
+    x: jax.Array,
+    noise: jax.Array | None = None,
 ) -> tuple[Latents, Outputs]:
-    """Returns what `apply` does, for the embedded puzzles `x`."""
+    """Returns what `apply` does, for the embedded puzzles `x`.
+
+    `noise`, (batch, seq_len), replaces the answer that is fed back wherever it is not negative.
+    """
+    if config.answer_feedback:
+        answer = _last_answer(params, config, latents.z_H, noise)
+        x += config.hidden_size**0.5 * _look_up(params["embed_answer"], config, answer)
     latents = architecture_of(config).segment(params, config, plan, latents, x)
     return lax.stop_gradient(latents), _heads(params, config, latents.z_H)
 
@@ -150,6 +162,34 @@ def where_rows(mask: jax.Array, chosen: Any, others: Any) -> Any:
         return jnp.where(jnp.expand_dims(mask, range(1, y.ndim)), x.astype(y.dtype), y)
 
     return jax.tree.map(where, chosen, others)
+
+
+def _look_up(table: Params, config: Config, tokens: jax.Array) -> jax.Array:
+    """Returns (batch, positions, hidden_size), with zeros for the prefix and negative tokens."""
+    # The gradient of a gather would be thousands of atomic sums into each of a few rows.
+    one_hot = jax.nn.one_hot(tokens, config.vocab_size, dtype=config.dtype("L"))
+    one_hot = jnp.pad(one_hot, [(0, 0), (config.prefix_len, 0), (0, 0)])
+    return layers.multiply(one_hot, table["embedding_weight"])
+
+
+def _last_answer(
+    params: Params, config: Config, z_H: jax.Array, noise: jax.Array | None
+) -> jax.Array:
+    """Returns the tokens of the segment that made `z_H`, or -1 in a row that has had none.
+
+    Reading them from the state again leaves the latents as all that a puzzle carries.
+    """
+    params, z_H = lax.stop_gradient((params, z_H))
+    tokens = _heads(params, config, z_H).logits.argmax(-1).astype(jnp.int32)
+    if noise is not None:
+        tokens = jnp.where(noise < 0, tokens, noise)
+    is_fresh = _rounded(z_H[:, 0]) == _rounded(params["H_init"])[None]
+    return jnp.where(is_fresh.all(axis=1, keepdims=True), -1, tokens)
+
+
+def _rounded(x: jax.Array) -> jax.Array:
+    """Rounds to bfloat16's precision. XLA may drop the rounding of a cast, but not this one."""
+    return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
 
 
 def _heads(params: Params, config: Config, z_H: jax.Array) -> Outputs:

@@ -15,18 +15,41 @@ from pallas_kernels.transformer import LayerKernels, ResidualStream
 def stack(blocks: Params, config: Config, kernels: LayerKernels, h: jax.Array) -> jax.Array:
     """Returns `h`, (batch, positions, hidden_size), after all `blocks`.
 
-    Each is attention and then an MLP, both followed by a residual sum and a norm.
+    Each mixes the positions, by attention or by an MLP, and then the features, by an MLP. Both are
+    followed by a residual sum and a norm.
     """
-    theta = config.rope_theta if config.pos_encodings == "rope" else None
     stream, eps = ResidualStream(h, h), config.rms_norm_eps
-    for i in range(len(blocks)):
-        block = blocks[str(i)]["self_attn"] | blocks[str(i)]["mlp"]
-        w = {name: _StoredWeight(params) for name, params in block.items()}
-        qkv = transformer.project(kernels, stream.branch, w["qkv_proj"])
-        mixed = transformer.attend(kernels, qkv, config.num_heads, theta, config.cudnn_attention)
-        stream = transformer.project_and_norm(kernels, mixed, w["o_proj"], stream.skip, eps)
-        stream = transformer.mlp_and_norm(kernels, stream, w["gate_up_proj"], w["down_proj"], eps)
+    for block in (blocks[str(i)] for i in range(len(blocks))):
+        if config.mlp_t:
+            stream = transformer.mix_and_norm(kernels, stream, *_mlp_weights(block["mlp_t"]), eps)
+        else:
+            stream = _attend_and_norm(block["self_attn"], config, kernels, stream)
+        mlp = _mlp_weights(block["mlp"])
+        stream = transformer.mlp_and_norm(kernels, stream, *mlp, eps, config.normed_mlp)
     return stream.branch
+
+
+def _attend_and_norm(
+    params: Params, config: Config, kernels: LayerKernels, stream: ResidualStream
+) -> ResidualStream:
+    theta = config.rope_theta if config.pos_encodings == "rope" else None
+    eps = config.rms_norm_eps
+    qkv = transformer.project(kernels, stream.branch, _StoredWeight(params["qkv_proj"]))
+    mixed = transformer.attend(
+        kernels,
+        qkv,
+        config.num_heads,
+        theta,
+        config.cudnn_attention,
+        eps if config.qk_norm else None,
+    )
+    return transformer.project_and_norm(
+        kernels, mixed, _StoredWeight(params["o_proj"]), stream.skip, eps
+    )
+
+
+def _mlp_weights(params: Params) -> tuple["_StoredWeight", "_StoredWeight"]:
+    return _StoredWeight(params["gate_up_proj"]), _StoredWeight(params["down_proj"])
 
 
 def multiply(x: jax.Array, w: Weight) -> jax.Array:

@@ -20,13 +20,13 @@ State = TypeVar("State")
 
 def parameters(config: Config, level: Level, blocks: int) -> dict[str, Parameter]:
     """Returns the matrices of a level of `blocks` blocks, under the authors' names."""
-    width, inner = config.hidden_size, config.intermediate_size
-    block = {
+    width = config.hidden_size
+    attention = {
         "self_attn.qkv_proj": Parameter.matrix(3 * width, width),
         "self_attn.o_proj": Parameter.matrix(width, width),
-        "mlp.gate_up_proj": Parameter.matrix(2 * inner, width),
-        "mlp.down_proj": Parameter.matrix(width, inner),
     }
+    block = _mlp("mlp_t", config.positions, config.mixer_size) if config.mixer_size else attention
+    block |= _mlp("mlp", width, config.intermediate_size)
     return {
         f"{level}_level.layers.{i}.{name}.weight": matrix
         for i in range(blocks)
@@ -34,19 +34,38 @@ def parameters(config: Config, level: Level, blocks: int) -> dict[str, Parameter
     }
 
 
-def run(params: Params, config: Config, plan: Plan, level: Level, h: jax.Array) -> jax.Array:
-    """Applies a level's blocks to `h`, (batch, positions, hidden_size)."""
-    return _level(params[f"{level}_level"]["layers"], config, plan, level, h)
-
-
-def repeat(times: int, function: Callable[[State], State], state: State) -> State:
-    """Applies `function` `times` times, in a loop only where that saves compilation."""
-    if times <= 1:
-        return function(state) if times else state
-    return lax.fori_loop(0, times, lambda _, state: function(state), state)
-
-
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))  # A level is traced once, however often used.
-def _level(blocks: Params, config: Config, plan: Plan, level: Level, h: jax.Array) -> jax.Array:
-    stack = functools.partial(layers.stack, blocks, config)
-    return (plan.L if level == "L" else plan.H).run(stack, h)
+def run(stack: Params, config: Config, plan: Plan, level: Level, h: jax.Array) -> jax.Array:
+    """Applies the blocks of a `stack`, such as `params["L_level"]`, with the kernels of `level`.
+
+    `h` and the result are (batch, positions, hidden_size).
+    """
+
+    def apply(blocks: Params, h: jax.Array) -> jax.Array:
+        kernels = plan.L if level == "L" else plan.H
+        return kernels.run(functools.partial(layers.stack, blocks, config), h)
+
+    return (jax.checkpoint(apply) if config.remat else apply)(stack["layers"], h)
+
+
+def hand_over(config: Config, plan: Plan, level: Level, state: jax.Array) -> jax.Array:
+    """Returns the other level's `state` as `level` reads it: in its tier, and of its type."""
+    return plan.hand_over(state).astype(config.dtype(level))
+
+
+def repeat(
+    times: int, function: Callable[[State], State], state: State, unroll: bool = False
+) -> State:
+    """Applies `function` `times` times: in a loop, which saves compilation, unless `unroll`."""
+    if times > 1 and not unroll:
+        return lax.fori_loop(0, times, lambda _, state: function(state), state)
+    for _ in range(times):
+        state = function(state)
+    return state
+
+
+def _mlp(name: str, width: int, inner: int) -> dict[str, Parameter]:
+    return {
+        f"{name}.gate_up_proj": Parameter.matrix(2 * inner, width),
+        f"{name}.down_proj": Parameter.matrix(width, inner),
+    }

@@ -15,6 +15,7 @@ import numpy as np
 
 import flyte_jax as fj
 from hrm.config import Config
+from hrm.model import position_tables
 from hrm.model.architecture import Parameter, Params, architecture_of
 
 Weight = fj.FlyteArray | jax.Array
@@ -69,7 +70,7 @@ def from_state_dict(
 
 
 def dense_part(params: Params) -> Params:
-    """Returns the parameters that Adam trains."""
+    """Returns the parameters that Adam or Muon trains."""
     return {name: tree for name, tree in params.items() if name not in _NOT_DENSELY_TRAINED}
 
 
@@ -89,7 +90,9 @@ def _specs(config: Config) -> dict[str, Parameter]:
     if config.puzzle_emb_ndim:
         table = config.num_puzzle_identifiers, config.puzzle_emb_ndim
         specs["puzzle_emb.weights"] = Parameter(table)
-    return specs | architecture_of(config).parameters(config)
+    if config.answer_feedback:
+        specs["embed_answer.embedding_weight"] = Parameter((config.vocab_size, width))
+    return specs | position_tables.parameters(config) | architecture_of(config).parameters(config)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

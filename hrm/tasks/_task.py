@@ -119,6 +119,10 @@ class Task:
         which answers vote. They start with the identity, and a higher count only adds to them. Too
         high a count is a ValueError.
       takes_extra_clues: Whether a puzzle stays valid when tokens of its label are copied into it.
+      coordinates: From `seq_len` to each token's coordinates by name, as whole numbers from 0,
+        (seq_len,). A model with the task's `position_tables` learns a table for each.
+      auxiliary_loss: From the tokens' probabilities, (batch, seq_len, vocab_size), to a loss for
+        each row, which needs no label. It runs under `jit`, in training alone.
       find_flaw: From a puzzle's inputs to why it plainly has no answer, or None.
       score: From a puzzle's inputs and a model's answer to a verdict, which needs no label.
       vote: From the answers to all of a held-out split's examples, in order, to the task's own
@@ -139,6 +143,8 @@ class Task:
     max_copies: int | None = None
     symmetries: Callable[[int, int, int], Symmetries] | None = None
     takes_extra_clues: bool = False
+    coordinates: Callable[[int], dict[str, np.ndarray]] | None = None
+    auxiliary_loss: Callable[[jax.Array], jax.Array] | None = None
     find_flaw: Callable[[bytes], str | None] | None = None
     score: Callable[[bytes, bytes], Verdict] | None = None
     vote: Callable[[Iterable[Answer]], Tally] | None = None

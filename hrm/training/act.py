@@ -56,7 +56,13 @@ def draw_min_steps(key: jax.Array, config: Config, batch_size: int) -> jax.Array
 
 
 def step(
-    params: Params, config: Config, plan: Plan, carry: Carry, rows: jax.Array, min_steps: jax.Array
+    params: Params,
+    config: Config,
+    plan: Plan,
+    carry: Carry,
+    rows: jax.Array,
+    min_steps: jax.Array,
+    noise: jax.Array | None = None,
 ) -> Result:
     """Runs one segment on every row, decides which rows halt, and computes the losses.
 
@@ -67,22 +73,27 @@ def step(
       carry: The result of `admit`.
       rows: The embeddings of its puzzles, (batch, puzzle_emb_ndim).
       min_steps: The result of `draw_min_steps`, (batch,).
+      noise: As in `forward.segment`.
     """
     architecture, labels = architecture_of(config), carry.batch["labels"]
     x = forward.embed(params, config, carry.batch["inputs"], rows)
-    latents, outputs = forward.segment(params, config, plan, carry.latents, x)
+    latents, outputs = forward.segment(params, config, plan, carry.latents, x, noise)
     steps = carry.steps + 1
     halted = is_last = steps >= config.halt_max_steps
     if config.halt_max_steps > 1:
-        halted = (is_last | architecture.halts(outputs)) & (steps >= min_steps)
+        halted = (is_last | architecture.halts(config, outputs)) & (steps >= min_steps)
 
     def look_ahead() -> Outputs:
         frozen, frozen_x = lax.stop_gradient((params, x))
         return forward.segment(frozen, config, plan, latents, frozen_x)[1]
 
     is_exact = losses.is_exact(outputs.logits, labels)
-    halting_loss, terms = architecture.halting_loss(config, outputs, is_exact, is_last, look_ahead)
+    terms = architecture.halting_loss(config, outputs, is_exact, is_last, look_ahead)
     lm_loss = losses.token_loss(config.loss_type, outputs.logits, labels)
-    sums = {"loss": lm_loss + halting_loss, "lm_loss": lm_loss, **terms}
+    sums = {
+        "loss": lm_loss + config.halt_loss_weight * sum(terms.values()),
+        "lm_loss": lm_loss,
+        **terms,
+    }
     sums |= losses.metrics(outputs.logits, outputs.q_halt, steps, labels, halted)
     return Result(Carry(latents, steps, halted, carry.batch), outputs, sums)

@@ -23,7 +23,8 @@ from hrm.recipe import Recipe
 from hrm.training import curve, evaluation, feed, fine_tuning, tensorboard
 from hrm.training.act import Batch
 from hrm.training.job import TrainingJob, resume
-from hrm.training.step import STATE_SPECS, TrainState, init_training, learning_rate, train_step
+from hrm.training.step import STATE_SPECS, TrainState, init_training, train_step
+from hrm.training.updates import learning_rate
 
 # The host queues this much work before it waits for the device, and looks at the loss and clock.
 _BURST_SECONDS = 0.5

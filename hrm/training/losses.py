@@ -16,11 +16,15 @@ def log_stablemax(logits: jax.Array) -> jax.Array:
     return jnp.log(scores / scores.sum(-1, keepdims=True))
 
 
+def log_probabilities(loss_type: str, logits: jax.Array) -> jax.Array:
+    """Returns log p along the last axis, by stablemax or softmax as the loss does."""
+    return (log_stablemax if loss_type == "stablemax_cross_entropy" else jax.nn.log_softmax)(logits)
+
+
 def token_loss(loss_type: str, logits: jax.Array, labels: jax.Array) -> jax.Array:
     """Returns the sum over rows of each row's mean cross-entropy, at its labelled positions."""
-    normalise = log_stablemax if loss_type == "stablemax_cross_entropy" else jax.nn.log_softmax
     is_label = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
-    token_losses = jnp.where(is_label, -normalise(logits), 0).sum(-1)
+    token_losses = jnp.where(is_label, -log_probabilities(loss_type, logits), 0).sum(-1)
     return jnp.sum(token_losses.sum(-1) / jnp.maximum(_count(labels != IGNORED), 1))
 
 

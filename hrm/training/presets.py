@@ -14,12 +14,25 @@ class Preset(NamedTuple):
     validate_every: int
     epochs: int | None = None  # In place of the recipe's steps.
 
-    def recipe_for(self, task: str | None) -> dict[str, Any]:
-        """Returns the recipe's fields. Symmetries and extra clues are for tasks that have them."""
-        found = tasks.find(task)
-        clues = {} if found.takes_extra_clues else {"extra_clues": 0.0}
-        return {**self.recipe, "augment": found.augment is not None, **clues}
+    def config_for(self, task: str | None) -> dict[str, Any]:
+        """Returns the config's fields. Position tables are the task's own, or else RoPE."""
+        if not self.config.get("position_tables"):
+            return dict(self.config)
+        if tasks.find(task).coordinates:
+            return {**self.config, "position_tables": task}
+        return {**self.config, "position_tables": "", "pos_encodings": "rope"}
 
+    def recipe_for(self, task: str | None) -> dict[str, Any]:
+        """Returns the recipe's fields, but for those parts that the task lacks."""
+        found = tasks.find(task)
+        offered = {"extra_clues": found.takes_extra_clues, "auxiliary_loss": found.auxiliary_loss}
+        fields = {name: value for name, value in self.recipe.items() if offered.get(name, True)}
+        return {**fields, "augment": found.augment is not None}
+
+
+# What the published Tiny Recursive Models share.
+_TRM = {"architecture": "trm", "H_layers": 0, "L_layers": 2, "H_cycles": 3, "puzzle_emb_len": 16}
+_TRM_AVERAGE = {"average_decay": 0.999, "average_warmup": False}
 
 PRESETS = {
     # For 4×4 Sudoku on a CPU. With short segments it often halts on a first answer that is wrong,
@@ -73,8 +86,62 @@ PRESETS = {
         },
         validate_every=3000,
     ),
-    # The authors' model and recipe for Sudoku-Extreme and Maze-Hard.
+    # For 9×9 Sudoku in a minute on one H100 or H200. docs/trm.md gives the sources of its parts.
+    "quick": Preset(
+        config={
+            "architecture": "trm",
+            "hidden_size": 256,
+            "puzzle_emb_ndim": 256,
+            "num_heads": 4,
+            "H_layers": 0,
+            "L_layers": 2,
+            "H_cycles": 3,
+            "L_cycles": 4,
+            "pos_encodings": "none",
+            "position_tables": "sudoku",
+            "qk_norm": True,
+            "normed_mlp": True,
+            "answer_feedback": True,
+            "halt_max_steps": 32,
+            "halt_loss_weight": 0.05,
+            "loss_type": "softmax_cross_entropy",
+        },
+        recipe={
+            "steps": 8000,
+            "batch_size": 256,
+            "lr": 1e-3,
+            "weight_decay": 0.1,
+            "muon_lr": 0.02,
+            "puzzle_emb_lr": 3e-4,
+            "puzzle_emb_weight_decay": 0.1,
+            "lr_warmup_steps": 100,
+            "lr_min_ratio": 0.0,
+            "average_decay": 0.998,
+            "clip_norm": 1.0,
+            "auxiliary_loss": 0.3,
+            "feedback_noise": 0.15,
+        },
+        validate_every=2000,
+    ),
+    # The HRM's authors' model and recipe for Sudoku-Extreme and Maze-Hard.
     "published": Preset(config={}, recipe={}, validate_every=2000, epochs=20_000),
+    # The TRM's authors' models and recipes for Sudoku-Extreme, Maze-Hard and ARC.
+    "trm-sudoku": Preset(
+        config=_TRM | {"L_cycles": 6, "mlp_t": True, "pos_encodings": "none"},
+        recipe=_TRM_AVERAGE,
+        validate_every=2000,
+        epochs=50_000,
+    ),
+    "trm-maze": Preset(
+        config=_TRM | {"L_cycles": 4}, recipe=_TRM_AVERAGE, validate_every=2000, epochs=50_000
+    ),
+    "trm-arc": Preset(
+        config=_TRM | {"L_cycles": 4},
+        recipe=_TRM_AVERAGE
+        | {"puzzle_emb_lr": 1e-2, "weight_decay": 0.1, "puzzle_emb_weight_decay": 0.1},
+        validate_every=2000,
+        epochs=100_000,
+    ),
 }
 
 # What a name stands for in earlier releases, so that the command that began a run still resumes it.

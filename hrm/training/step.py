@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 
 import flyte_jax as fj
-from hrm import optim, parallel
+from hrm import parallel
 from hrm.config import Config
 from hrm.data import IGNORED
 from hrm.model import forward, weights
@@ -18,7 +17,7 @@ from hrm.parallel import BY_ROWS, WHOLE
 from hrm.recipe import Recipe
 from hrm.tasks import Task, sudoku
 from hrm.tiers.memory import Plan
-from hrm.training import act
+from hrm.training import act, losses, updates
 from hrm.training.sparse_embedding import sign_sgd
 
 
@@ -28,8 +27,8 @@ class TrainState(NamedTuple):
     Attributes:
       step: The number of updates so far.
       params: The weights.
-      average: The moving average of those that Adam trains, if the recipe keeps one.
-      optimizer: Adam's state.
+      average: The moving average of all but the puzzle embedding, if the recipe keeps one.
+      optimizer: The optimisers' state.
       carry: The puzzle that each row is working on, and how far it has come.
     """
 
@@ -55,6 +54,13 @@ class _Keys(NamedTuple):
         return cls(*jax.random.split(jax.random.key(recipe.seed), 3))
 
 
+class _Draws(NamedTuple):
+    """A step's random choices for each row. `act.step` describes them."""
+
+    min_steps: jax.Array
+    noise: jax.Array | None
+
+
 @functools.partial(jax.jit, static_argnames=("config", "recipe"))
 def init_training(config: Config, recipe: Recipe, params: Params | None = None) -> TrainState:
     """Returns the state before the first update, with fresh weights unless `params` is given."""
@@ -64,7 +70,7 @@ def init_training(config: Config, recipe: Recipe, params: Params | None = None) 
         step=jnp.zeros((), jnp.int32),
         params=params,
         average=dense if recipe.average_decay else {},
-        optimizer=_optimizer(recipe).init(fj.decode_tree(dense)),
+        optimizer=updates.optimizer(recipe, _Keys.of(recipe).moments).init(fj.decode_tree(dense)),
         carry=act.initial_carry(params, config, recipe.batch_size),
     )
 
@@ -90,15 +96,16 @@ def train_step(
       recipe: The optimisers' settings, and the changes to make to each batch.
       plan: As in `apply`, for one device's rows.
       mesh: Devices to divide the rows over, along its only axis, "data".
-      task: The task, for `recipe.augment` and `recipe.extra_clues`. The default is Sudoku.
+      task: The task, for its symmetries, clues and auxiliary loss. The default is Sudoku.
 
     Returns:
       The new state, and the losses and metrics summed over all rows.
     """
     _check(batch, config, recipe, mesh)
+    check_recipe(recipe, config, task)
     rows = parallel.rows_per_device(recipe.batch_size, mesh.size if mesh else 1)
     plan = plan or forward.default_plan(config, rows)
-    update = functools.partial(_update, config, recipe, plan, parallel.AXIS if mesh else None)
+    update = functools.partial(_update, config, recipe, plan, task, parallel.AXIS if mesh else None)
     if mesh:
         # Unchecked, because cuDNN and the kernels do not all say over which axes a result varies.
         in_specs, out_specs = (STATE_SPECS, BY_ROWS, BY_ROWS, WHOLE), (STATE_SPECS, WHOLE)
@@ -109,17 +116,37 @@ def train_step(
     # These are drawn for the whole batch, so that they do not depend on the number of devices.
     key = jax.random.fold_in(_Keys.of(recipe).steps, state.step)
     symmetry_key, exploration_key, rounding_key = jax.random.split(key, 3)
-    if recipe.augment:
-        if not task.augment:
-            raise ValueError("Got augment=True, but the task has no symmetries. Turn it off.")
+    if recipe.augment and task.augment:
         inputs, labels = task.augment(symmetry_key, batch["inputs"], batch["labels"])
         batch = {**batch, "inputs": inputs, "labels": labels}
     if recipe.extra_clues:
-        if not task.takes_extra_clues:
-            raise ValueError(f"Got {recipe.extra_clues=}, but the task takes none. Set it to 0.")
         batch = _add_clues(jax.random.fold_in(key, 3), batch, recipe.extra_clues)
     min_steps = act.draw_min_steps(exploration_key, config, recipe.batch_size)
-    return update(state, batch, min_steps, rounding_key)
+    noise = _feedback_noise(jax.random.fold_in(key, 4), config, recipe)
+    return update(state, batch, _Draws(min_steps, noise), rounding_key)
+
+
+def check_recipe(recipe: Recipe, config: Config, task: Task) -> None:
+    """Raises ValueError if the recipe needs what the model or the task lacks."""
+    if recipe.augment and not task.augment:
+        raise ValueError("Got augment=True, but the task has no symmetries. Turn it off.")
+    if recipe.extra_clues and not task.takes_extra_clues:
+        raise ValueError(f"Got {recipe.extra_clues=}, but the task takes none. Set it to 0.")
+    if recipe.auxiliary_loss and not task.auxiliary_loss:
+        raise ValueError(f"Got {recipe.auxiliary_loss=}, but the task has none. Set it to 0.")
+    if recipe.feedback_noise and not config.answer_feedback:
+        raise ValueError(f"Got {recipe.feedback_noise=}, but no answer_feedback. Set it to 0.")
+
+
+def _feedback_noise(key: jax.Array, config: Config, recipe: Recipe) -> jax.Array | None:
+    """Returns (batch, seq_len): some random tokens in half of the rows, and -1 elsewhere."""
+    if not recipe.feedback_noise:
+        return None
+    draws = jax.random.uniform(key, (recipe.batch_size, 1 + config.seq_len))
+    # A draw below `feedback_noise` picks its cell, and how far below picks the token.
+    coin, ratio = draws[:, :1] < 0.5, draws[:, 1:] / recipe.feedback_noise
+    tokens = 1 + (ratio * (config.vocab_size - 1)).astype(jnp.int32)
+    return jnp.where(coin & (ratio < 1), tokens, -1)
 
 
 def _add_clues(key: jax.Array, batch: act.Batch, most: float) -> act.Batch:
@@ -137,20 +164,28 @@ def _update(
     config: Config,
     recipe: Recipe,
     plan: Plan,
+    task: Task,
     axis: str | None,
     state: TrainState,
     batch: act.Batch,
-    min_steps: jax.Array,
+    draws: _Draws,
     key: jax.Array,
 ) -> tuple[TrainState, Sums]:
     """Returns the next state and the sums, given one device's rows."""
     params, t = state.params, state.step + 1
     forward.check_puzzle_table(params, config, batch["puzzle_identifiers"])
     carry = act.admit(params, config, state.carry, batch)
-    ids = carry.batch["puzzle_identifiers"]
+    ids, (min_steps, noise) = carry.batch["puzzle_identifiers"], draws
+    if noise is not None and task.takes_extra_clues:  # Its clues are kept.
+        noise = jnp.where(carry.batch["inputs"] == carry.batch["labels"], -1, noise)
 
     def loss(dense: Params, rows: jax.Array) -> tuple[jax.Array, act.Result]:
-        result = act.step(params | dense, config, plan, carry, rows, min_steps)
+        result = act.step(params | dense, config, plan, carry, rows, min_steps, noise)
+        if recipe.auxiliary_loss and task.auxiliary_loss:
+            log_p = losses.log_probabilities(config.loss_type, result.outputs.logits)
+            own = task.auxiliary_loss(jnp.exp(log_p)).sum()
+            total = result.sums["loss"] + recipe.auxiliary_loss * own
+            result = result._replace(sums=result.sums | {"loss": total, "auxiliary_loss": own})
         return result.sums["loss"] / recipe.batch_size, result
 
     dense, rows = weights.dense_part(params), forward.puzzle_rows(params, config, ids)
@@ -158,42 +193,17 @@ def _update(
     grads, sums = lax.psum((grads, result.sums), axis) if axis else (grads, result.sums)
 
     weights_key, average_key = jax.random.split(key)
-    updates, optimizer = _optimizer(recipe).update(grads, state.optimizer, fj.decode_tree(dense))
-    dense = fj.apply_updates(dense, updates, key=weights_key)
-    average = state.average and _average(state.average, dense, recipe.average_decay, t, average_key)
+    transform = updates.optimizer(recipe, _Keys.of(recipe).moments)
+    changes, optimizer = transform.update(grads, state.optimizer, fj.decode_tree(dense))
+    dense = fj.apply_updates(dense, changes, key=weights_key)
+    average = state.average and updates.move_average(recipe, state.average, dense, t, average_key)
     params = params | dense
     if config.puzzle_emb_ndim:
-        rate, decay = recipe.puzzle_emb_lr * _schedule(recipe, t), recipe.puzzle_emb_weight_decay
+        rate = recipe.puzzle_emb_lr * updates.schedule(recipe, t)
+        decay = recipe.puzzle_emb_weight_decay
         table = sign_sgd(params["puzzle_emb"]["weights"], ids, row_grads, rate, decay, axis)
         params["puzzle_emb"] = {"weights": table}
     return TrainState(t, params, average, optimizer, result.carry), sums
-
-
-def _average(average: Params, dense: Params, decay: float, t: jax.Array, key: jax.Array) -> Params:
-    """Moves the average towards the weights, faster at first, so that it forgets their start."""
-    share = jnp.maximum(1 - decay, 9 / (t.astype(jnp.float32) + 9))
-    changes = jax.tree.map(lambda old, new: share * (new - old), *fj.decode_tree((average, dense)))
-    return fj.apply_updates(average, changes, key=key)
-
-
-def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
-    def rate(earlier_updates: Any) -> jax.Array:
-        return recipe.lr * _schedule(recipe, earlier_updates + 1)
-
-    adam = optim.adam_atan2(rate, recipe.beta1, recipe.beta2, recipe.weight_decay)
-    if recipe.moment_format == "float32":
-        return adam
-    return fj.compress_state(adam, recipe.moment_format, key=_Keys.of(recipe).moments)
-
-
-@functools.partial(jax.jit, static_argnames="recipe")
-def learning_rate(recipe: Recipe, t: Any) -> jax.Array:
-    """Returns Adam-atan2's learning rate in update t = 1, 2, ..."""
-    return recipe.lr * _schedule(recipe, t)
-
-
-def _schedule(recipe: Recipe, t: jax.Array) -> jax.Array:
-    return optim.warmup_cosine(t, recipe.lr_warmup_steps, recipe.steps, recipe.lr_min_ratio)
 
 
 def _check(batch: act.Batch, config: Config, recipe: Recipe, mesh: Any) -> None:

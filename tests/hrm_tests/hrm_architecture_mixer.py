@@ -16,14 +16,13 @@ def segment(params, config, plan, latents, x):
 
 
 def halting_loss(config, outputs, is_exact, is_last, look_ahead):
-    loss = q_loss(outputs.q_halt, is_exact)
-    return loss / 20, {"toy_halt_loss": loss}
+    return {"toy_halt_loss": q_loss(outputs.q_halt, is_exact)}
 
 
 ARCHITECTURE = Architecture(
     parameters=parameters,
     counts=lambda config: Counts(l_blocks=0, h_blocks=0, handovers=0),
     segment=segment,
-    halts=lambda outputs: jnp.ones_like(outputs.q_halt, bool),
+    halts=lambda config, outputs: jnp.ones_like(outputs.q_halt, bool),
     halting_loss=halting_loss,
 )

@@ -78,7 +78,7 @@ def test_a_toy_architecture_learns_a_toy_task(scratch, monkeypatch, no_curve, ca
     assert "Exact accuracy:  100.0% at the first halt" in capsys.readouterr().out
 
     (record,) = records(run)
-    assert record["loss"] == pytest.approx(record["lm_loss"] + record["toy_halt_loss"] / 20, 1e-4)
+    assert record["loss"] == pytest.approx(record["lm_loss"] + record["toy_halt_loss"] / 2, 1e-4)
     assert record["steps"] < CONFIG.halt_max_steps  # A fresh HRM would run them all.
     saved = hrm.load_checkpoint(run)
     assert (saved.config.architecture, saved.description.task) == ("mixer", "reverse")

@@ -1,5 +1,6 @@
 """The Hierarchical Reasoning Model (arXiv 2506.21734): a fast L level and a slow H level."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -37,11 +38,10 @@ def counts(config: Config) -> Counts:
 def segment(params: Params, config: Config, plan: Plan, latents: Latents, x: jax.Array) -> Latents:
     """Runs `H_cycles` cycles. Only the last update of each level has a derivative."""
 
-    def passed_to(level: Level, state: jax.Array) -> jax.Array:
-        return plan.hand_over(state).astype(config.dtype(level))
+    passed_to = functools.partial(levels.hand_over, config, plan)
 
     def update(params: Params, level: Level, state: jax.Array, injection: jax.Array) -> jax.Array:
-        return levels.run(params, config, plan, level, state + injection)
+        return levels.run(params[f"{level}_level"], config, plan, level, state + injection)
 
     def cycle(last_params: Params, last_x: jax.Array, z_H: jax.Array, z_L: jax.Array) -> Latents:
         """Updates z_L `L_cycles` times, then z_H. The last two updates read the `last_` values."""
@@ -57,7 +57,7 @@ def segment(params: Params, config: Config, plan: Plan, latents: Latents, x: jax
     return cycle(params, x, *latents)
 
 
-def halts(outputs: Outputs) -> jax.Array:
+def halts(config: Config, outputs: Outputs) -> jax.Array:
     return outputs.q_halt > outputs.q_continue
 
 
@@ -67,14 +67,14 @@ def halting_loss(
     is_exact: jax.Array,
     is_last: jax.Array,
     look_ahead: Callable[[], Outputs],
-) -> tuple[jax.Array, Sums]:
+) -> Sums:
     """Q-learning with no target network: the value of going on is read from one more segment."""
     halt = q_loss(outputs.q_halt, is_exact)
     if config.halt_max_steps > 1:
         go_on = q_loss(outputs.q_continue, continue_target(look_ahead(), is_last))
     else:
         go_on = jnp.zeros_like(halt)
-    return (halt + go_on) / 2, {"q_halt_loss": halt, "q_continue_loss": go_on}
+    return {"q_halt_loss": halt, "q_continue_loss": go_on}
 
 
 def continue_target(following: Outputs, is_last: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """ARC: each task shows a rule by pairs of coloured grids, and asks for it on other grids."""
 
+from hrm.tasks._squares import rows_and_columns
 from hrm.tasks._task import Question, Task
 from hrm.tasks.arc import building, canvas, reader, voting
 
@@ -16,6 +17,7 @@ TASK = Task(
     read=_read,
     make=building.make,
     recognises=canvas.recognises,
+    coordinates=rows_and_columns,
     vote=voting.vote,
     show=canvas.show,
 )

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from hrm.tasks._squares import rows_and_columns
 from hrm.tasks._task import Generator, Question, Task, UnusableError
 from hrm.tasks.maze import grids, symmetries
 from hrm.tasks.maze.generator import MAZE_SIDE, random_maze
@@ -49,6 +50,7 @@ TASK = Task(
     copy=_copy,
     max_copies=symmetries.ORIENTATIONS - 1,
     symmetries=symmetries.first,
+    coordinates=rows_and_columns,
     find_flaw=lambda maze: _NO_WAY if grids.shortest_path(maze) is None else None,
     score=grids.judge,
     show=grids.draw,

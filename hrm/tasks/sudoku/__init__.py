@@ -7,7 +7,7 @@ import numpy as np
 
 from hrm.tasks._contents import Kind
 from hrm.tasks._task import Generator, Question, Task, UnusableError, Verdict
-from hrm.tasks.sudoku import grids, solver, symmetries
+from hrm.tasks.sudoku import grids, solver, symmetries, units
 from hrm.tasks.sudoku.generator import random_sudoku
 from hrm.tasks.sudoku.reader import read_sudoku
 from hrm.tasks.sudoku.symmetries import augment_sudoku, augment_sudoku_on_host
@@ -88,6 +88,8 @@ TASK = Task(
     copy=lambda rng, _, inputs, labels: augment_sudoku_on_host(rng, inputs, labels),
     symmetries=symmetries.first,
     takes_extra_clues=True,
+    coordinates=units.coordinates,
+    auxiliary_loss=units.cardinality_loss,
     find_flaw=_find_flaw,
     score=_score,
     show=lambda answer: grids.format_grid(_digits(answer)),

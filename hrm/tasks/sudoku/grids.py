@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 
 Grid = tuple[int, ...]
 
+FIRST_DIGIT = 2  # The token of the digit 1. Blanks, padding and ignored labels lie below it.
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Puzzle:

@@ -10,9 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from hrm.tasks._symmetries import Symmetries
-from hrm.tasks.sudoku.grids import box_side
-
-_FIRST_DIGIT = 2  # The token of the digit 1. Blanks, padding and ignored labels lie below it.
+from hrm.tasks.sudoku.grids import FIRST_DIGIT, box_side
 
 
 def augment_sudoku(
@@ -38,19 +36,19 @@ def augment_sudoku_on_host(
 def first(count: int, cells: int, vocab_size: int) -> Symmetries:
     """Returns the identity, and then different random symmetries, always the same ones."""
     box = box_side(cells)
-    end = _FIRST_DIGIT + box * box
+    end = FIRST_DIGIT + box * box
     if vocab_size < end:
         raise ValueError(f"Got {vocab_size=}, but this Sudoku has {end} tokens. Leave out votes.")
     if count > (most := 2 * math.factorial(box) ** (2 * box + 2) * math.factorial(box * box)):
         raise ValueError(f"Got votes={count}. Use at most this Sudoku's {most:,} symmetries.")
     # NumPy promises that this generator's numbers never change.
-    rng, found = np.random.RandomState(0), {(*range(cells), *range(_FIRST_DIGIT, end)): None}
+    rng, found = np.random.RandomState(0), {(*range(cells), *range(FIRST_DIGIT, end)): None}
     while len(found) < count:
         drawn = np.hstack(_permutations(np, rng.random_sample((64, 5, box, box))))
         found |= dict.fromkeys(map(tuple, drawn.tolist()))
     sources, digits = np.hsplit(np.array(list(found)[:count]), [cells])
     symmetries = Symmetries.of_cells(sources, vocab_size)
-    symmetries.tokens[:, _FIRST_DIGIT:end] = digits
+    symmetries.tokens[:, FIRST_DIGIT:end] = digits
     return symmetries
 
 
@@ -78,7 +76,7 @@ def _permutations(xp: ModuleType, noise: Any) -> tuple[Any, Any]:
     columns = lines(noise[:, 0, 1], noise[:, 2])[:, None, :]
     transposed = noise[:, 4, :1, :1] < 0.5
     sources = xp.where(transposed, rows + side * columns, side * rows + columns)
-    digits = xp.argsort(noise[:, 3].reshape(batch, side)) + _FIRST_DIGIT
+    digits = xp.argsort(noise[:, 3].reshape(batch, side)) + FIRST_DIGIT
     return sources.reshape(batch, side * side), digits
 
 
@@ -87,8 +85,8 @@ def _transform(xp: ModuleType, noise: Any, inputs: Any, labels: Any) -> tuple[An
 
     def apply(tokens: Any) -> Any:
         moved = xp.take_along_axis(tokens, sources, axis=1)
-        index = xp.maximum(moved, _FIRST_DIGIT) - _FIRST_DIGIT
+        index = xp.maximum(moved, FIRST_DIGIT) - FIRST_DIGIT
         renamed = xp.take_along_axis(digits, index, axis=1).astype(tokens.dtype)
-        return xp.where(moved >= _FIRST_DIGIT, renamed, moved)
+        return xp.where(moved >= FIRST_DIGIT, renamed, moved)
 
     return apply(inputs), apply(labels)
