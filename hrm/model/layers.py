@@ -7,9 +7,11 @@ import jax.numpy as jnp
 
 import flyte_jax as fj
 from hrm.config import Config
-from hrm.model.weights import Params, Weight
+from hrm.model.architecture import Params
 from pallas_kernels import transformer
 from pallas_kernels.transformer import LayerKernels, ResidualStream
+
+Weight = fj.FlyteArray | jax.Array
 
 
 def stack(blocks: Params, config: Config, kernels: LayerKernels, h: jax.Array) -> jax.Array:

@@ -18,8 +18,6 @@ from hrm.config import Config
 from hrm.model import position_tables
 from hrm.model.architecture import Parameter, Params, architecture_of
 
-Weight = fj.FlyteArray | jax.Array
-
 FORMATS = "flyte16", "flyte24", "float32"
 
 _PREFIXES = re.compile(r"^(_orig_mod\.|model\.|inner\.)*")

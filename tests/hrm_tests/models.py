@@ -34,6 +34,22 @@ RECIPE = hrm.Recipe(
     average_decay=0.5,
     augment=True,
 )
+# The same sizes, with every part of the preset `quick`.
+QUICK = dataclasses.replace(
+    CONFIG,
+    architecture="trm",
+    H_layers=0,
+    pos_encodings="none",
+    position_tables="sudoku",
+    qk_norm=True,
+    normed_mlp=True,
+    answer_feedback=True,
+    halt_loss_weight=0.05,
+    loss_type="softmax_cross_entropy",
+)
+QUICK_RECIPE = dataclasses.replace(
+    RECIPE, muon_lr=0.02, clip_norm=1.0, auxiliary_loss=0.3, feedback_noise=0.15
+)
 
 
 def config(**changes):

@@ -3,17 +3,25 @@
 import numpy as np
 
 
-def segment(weights, config, inputs, ids, states=None):
-    """Returns (z_H, z_L), the token logits and the two halting logits."""
+def segment(weights, config, inputs, ids, states=None, answer=None):
+    """Returns (z_H, z_L), the token logits and the two halting logits. `answer` is fed back."""
     w = {name: np.float64(value) for name, value in weights.items()}
-    width, prefix = config.hidden_size, -(-config.puzzle_emb_ndim // config.hidden_size)
+    width = config.hidden_size
+    prefix = config.puzzle_emb_len or -(-config.puzzle_emb_ndim // width)
     x = np.zeros((len(inputs), prefix * width))
     if prefix:
         x[:, : config.puzzle_emb_ndim] = w["puzzle_emb.weights"][ids]
     x = x.reshape(len(inputs), prefix, width)
     x = np.concatenate([x, w["embed_tokens.embedding_weight"][inputs]], axis=1)
+    if config.position_tables == "sudoku":
+        box = round(config.seq_len**0.25)
+        for cell, (i, j) in enumerate(np.ndindex(box * box, box * box)):
+            for name, row in ("row", i), ("column", j), ("box", i - i % box + j // box):
+                x[:, prefix + cell] += w[f"embed_coordinates.{name}"][row]
     if config.pos_encodings == "learned":
         x = (x + w["embed_pos.embedding_weight"]) / np.sqrt(2)
+    if answer is not None:
+        x[:, prefix:] += w["embed_answer.embedding_weight"][answer]
     x *= np.sqrt(width)
 
     def level(name, h):
@@ -25,7 +33,7 @@ def segment(weights, config, inputs, ids, states=None):
     for _ in range(config.H_cycles):
         for _ in range(config.L_cycles):
             z_L = level("L", z_L + z_H + x)
-        z_H = level("H", z_H + z_L)
+        z_H = level("L" if config.architecture == "trm" else "H", z_H + z_L)
     q = z_H[:, 0] @ w["q_head.weight"].T + w["q_head.bias"]
     return (z_H, z_L), z_H[:, prefix:] @ w["lm_head.weight"].T, q
 
@@ -34,15 +42,24 @@ def _block(w, name, config, h):
     def norm(h):
         return h / np.sqrt(np.mean(h**2, -1, keepdims=True) + config.rms_norm_eps)
 
-    qkv = h @ w[f"{name}.self_attn.qkv_proj.weight"].T
-    q, k, v = qkv.reshape(*h.shape[:2], 3, config.num_heads, -1).transpose(2, 0, 3, 1, 4)
-    if config.pos_encodings == "rope":
-        q, k = _turn(q, config.rope_theta), _turn(k, config.rope_theta)
-    shares = np.exp(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1]))
-    mixed = (shares / shares.sum(-1, keepdims=True) @ v).swapaxes(1, 2).reshape(h.shape)
-    h = norm(h + mixed @ w[f"{name}.self_attn.o_proj.weight"].T)
-    gate, up = np.split(h @ w[f"{name}.mlp.gate_up_proj.weight"].T, 2, -1)
-    return norm(h + (gate / (1 + np.exp(-gate)) * up) @ w[f"{name}.mlp.down_proj.weight"].T)
+    def attention(h):
+        qkv = h @ w[f"{name}.self_attn.qkv_proj.weight"].T
+        q, k, v = qkv.reshape(*h.shape[:2], 3, config.num_heads, -1).transpose(2, 0, 3, 1, 4)
+        if config.qk_norm:
+            q, k = norm(q), norm(k)
+        if config.pos_encodings == "rope":
+            q, k = _turn(q, config.rope_theta), _turn(k, config.rope_theta)
+        shares = np.exp(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1]))
+        mixed = (shares / shares.sum(-1, keepdims=True) @ v).swapaxes(1, 2).reshape(h.shape)
+        return norm(h + mixed @ w[f"{name}.self_attn.o_proj.weight"].T)
+
+    def mlp(part, h, inner_norm=lambda x: x):
+        gate, up = np.split(h @ w[f"{name}.{part}.gate_up_proj.weight"].T, 2, -1)
+        hidden = inner_norm(gate * up) / (1 + np.exp(-gate))
+        return norm(h + hidden @ w[f"{name}.{part}.down_proj.weight"].T)
+
+    h = mlp("mlp_t", h.swapaxes(1, 2)).swapaxes(1, 2) if config.mlp_t else attention(h)
+    return mlp("mlp", h, norm) if config.normed_mlp else mlp("mlp", h)
 
 
 def _turn(x, theta):

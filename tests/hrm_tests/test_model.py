@@ -85,10 +85,14 @@ def test_fresh_weights_have_the_published_distribution():
     assert not np.array_equal(arrays["H_init"], arrays["L_init"])
 
 
-def test_the_published_model_has_the_published_size():
-    config = hrm.Config(81, 11, **PRESETS["published"].config)
+@pytest.mark.parametrize(
+    ("preset", "size"),
+    [("published", 27_275_266), ("trm-sudoku", 5_028_866), ("trm-maze", 6_828_034)],
+)
+def test_the_published_models_have_the_published_sizes_on_sudoku(preset, size):
+    config = hrm.Config(81, 11, **PRESETS[preset].config)
     params = jax.eval_shape(lambda: hrm.init(jax.random.key(0), config, None))
-    assert sum(x.size for x in jax.tree.leaves(weights.dense_part(params))) == 27_275_266
+    assert sum(x.size for x in jax.tree.leaves(weights.dense_part(params))) == size
 
 
 @pytest.mark.parametrize("prefix", ["", "inner.", "model.inner.", "_orig_mod.model.inner."])
@@ -125,6 +129,11 @@ def test_other_models_weights_are_refused(changes, message):
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps=nan"),
         ({"forward_dtype": "float16"}, "'float16'.*bfloat16, float32"),
         ({"loss": {"loss_type": "hinge"}}, "'hinge'"),
+        ({"H_layers": 0}, "puzzle_emb_ndim=0 and puzzle_emb_len=16"),
+        ({"puzzle_emb_ndim": 513, "puzzle_emb_len": 1}, "from 1 to 512"),
+        ({"H_layers": 0, "architecture": "hrm"}, "H_layers=0.*at least 1"),
+        ({"H_layers": 0, "mlp_t": True, "qk_norm": True}, "a mixer has no queries"),
+        ({"position_tables": True}, "a task's name"),
     ],
 )
 def test_bad_configs_are_refused(changes, message):

@@ -1,4 +1,4 @@
-"""In float32, the model agrees with every array that the authors' implementation produced."""
+"""In float32, the models agree with every array that their authors' implementations produced."""
 
 import json
 
@@ -16,8 +16,8 @@ from hrm.training import act
 from hrm.training.sparse_embedding import sign_sgd
 from tests.hrm_tests.models import by_name
 
-CHECKED = {"config", "weights", "grads", "signsgd", "eval", "adam", "schedule"}
-CHECKED |= {f"{kind}{t}" for kind in ("batch", "step") for t in range(4)}
+FORMS = "hrm", "attention", "mlp"  # The HRM, and the TRM's two.
+only_the_hrm = pytest.mark.parametrize("reference", ["hrm"], indirect=True)
 
 apply = jax.jit(hrm.apply, static_argnums=1)
 
@@ -28,15 +28,18 @@ def assert_agrees(found, expected):
     chex.assert_trees_all_close(found, expected, atol=3e-5, rtol=0)
 
 
-@pytest.fixture(scope="module")
-def reference(shared):
-    """The arrays, grouped by the first part of their names."""
-    groups = {}
-    with np.load(shared / "hrm" / "reference.npz") as arrays:
-        for name, array in arrays.items():
-            group, _, rest = name.partition("/")
-            groups.setdefault(group, {})[rest] = array
-    assert groups.keys() == CHECKED
+@pytest.fixture(scope="module", params=FORMS)
+def reference(shared, request):
+    """One model's arrays, grouped by the first part of their names."""
+    is_hrm, groups = request.param == "hrm", {}
+    prefix = "" if is_hrm else f"{request.param}/"
+    with np.load(shared / "hrm" / ("reference.npz" if is_hrm else "trm_reference.npz")) as arrays:
+        for name in (name for name in arrays if name.startswith(prefix)):
+            group, _, rest = name.removeprefix(prefix).partition("/")
+            groups.setdefault(group, {})[rest] = arrays[name]
+    checked = {"config", "weights", "grads", "eval"}
+    checked |= {f"{kind}{t}" for kind in ("batch", "step") for t in range(4 if is_hrm else 3)}
+    assert groups.keys() == checked | ({"signsgd", "adam", "schedule"} if is_hrm else set())
     return groups
 
 
@@ -52,7 +55,7 @@ def params(reference, config):
 
 @pytest.fixture(scope="module")
 def steps(reference, config, params):
-    """The gradients and the result of each of four steps with fixed weights."""
+    """The gradients and the result of each step with fixed weights."""
     plan = forward.default_plan(config, 4)
 
     def loss(dense, rows, params, carry):
@@ -66,22 +69,23 @@ def steps(reference, config, params):
         return jax.grad(loss, (0, 1), has_aux=True)(weights.dense_part(params), rows, params, carry)
 
     steps, carry = [], act.initial_carry(params, config, 4)
-    for t in range(4):
-        steps.append(step(params, carry, reference[f"batch{t}"]))
+    for name in sorted(name for name in reference if name.startswith("batch")):
+        steps.append(step(params, carry, reference[name]))
         carry = steps[-1][1].carry
     return steps
 
 
-@pytest.mark.parametrize("t", range(4))
-def test_training_steps(reference, config, params, steps, t):
-    carry, outputs, sums = steps[t][1]
-    puzzles = carry.batch["inputs"], carry.batch["puzzle_identifiers"]
-    _, following = apply(params, config, *puzzles, carry.latents)
-    target = continue_target(following, carry.steps >= config.halt_max_steps)
-    found = {name if "loss" in name else f"metrics/{name}": x for name, x in sums.items()}
-    found |= outputs._asdict() | carry.latents._asdict()
-    found |= {"target_q_continue": target, "halted": carry.halted, "steps": carry.steps}
-    assert_agrees(found, reference[f"step{t}"])
+def test_training_steps(reference, config, params, steps):
+    for t, (_, (carry, outputs, sums)) in enumerate(steps):
+        found = {name if "loss" in name else f"metrics/{name}": x for name, x in sums.items()}
+        found |= outputs._asdict() | carry.latents._asdict()
+        found |= {"halted": carry.halted, "steps": carry.steps}
+        if config.architecture == "hrm":
+            puzzles = carry.batch["inputs"], carry.batch["puzzle_identifiers"]
+            _, following = apply(params, config, *puzzles, carry.latents)
+            is_last = carry.steps >= config.halt_max_steps
+            found["target_q_continue"] = continue_target(following, is_last)
+        assert_agrees(found, reference[f"step{t}"])
 
 
 def test_gradients(reference, steps):
@@ -90,6 +94,7 @@ def test_gradients(reference, steps):
     assert_agrees(found | {"local_puzzle_emb": rows}, reference["grads"])
 
 
+@only_the_hrm
 def test_sign_sgd(reference, params, steps):
     expected, ids = reference["signsgd"], reference["batch0"]["puzzle_identifiers"]
     rate, decay = float(expected["lr"]), float(expected["weight_decay"])
@@ -109,6 +114,7 @@ def test_evaluation(reference, config, params):
     )
 
 
+@only_the_hrm
 def test_adam_atan2(reference):
     optimizer = hrm.adam_atan2(*reference["adam"]["hyper"].tolist())
     history = [reference["adam"]["params"][0]]
@@ -119,5 +125,6 @@ def test_adam_atan2(reference):
     assert_agrees(np.stack(history), reference["adam"]["params"])
 
 
+@only_the_hrm
 def test_schedule(reference):
     assert_agrees(optim.warmup_cosine(np.arange(1, 21), 5, 20, 0.1), reference["schedule"]["lr"])

@@ -1,0 +1,111 @@
+"""The parts of the preset `quick` that act in training: Muon, clipping, its loss and its noise."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import hrm
+from hrm import data, tasks
+from hrm.training import step, updates
+from hrm.training.muon import muon
+from hrm.training.presets import PRESETS
+from tests.hrm_tests import models
+from tests.hrm_tests.models import QUICK, QUICK_RECIPE, command, refusal
+
+
+def by_singular_values(matrix):
+    """Returns what three Newton–Schulz steps make of a matrix, in float64."""
+    u, s, vt = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+    for _ in range(3):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    return u * s @ vt
+
+
+def test_muon_follows_its_equation():
+    rng, shapes = np.random.default_rng(0), [(24, 8), (8, 8), (8, 40), (16, 12)]
+    w, *grads = ([np.float32(rng.standard_normal(s)) for s in shapes] for _ in range(3))
+    optimizer, m = muon(0.1, 0.6, 0.5), [0.0] * 4
+    state, update = optimizer.init(w), jax.jit(optimizer.update)
+    for g in grads:
+        changes, state = update(g, state, w)
+        for i, (outputs, inputs) in enumerate(shapes):
+            m[i] = 0.6 * m[i] + np.float64(g[i])
+            exact = max(1, outputs / inputs) ** 0.5 * by_singular_values(g[i] + 0.6 * m[i])
+            found = changes[i] / -0.1 - 0.5 * w[i]
+            assert np.linalg.norm(found - exact) < 0.06 * np.linalg.norm(exact)  # In bfloat16.
+
+
+@pytest.mark.parametrize(("norm", "kept"), [(0.5, 1), (4, 0.25)])
+def test_muon_takes_the_blocks_and_both_optimisers_see_the_clipped_gradient(norm, kept):
+    grads = {"L_level": {"weight": 0.6 * norm * np.eye(1)}, "lm_head": 0.8 * norm * np.eye(1)}
+    grads = jax.tree.map(np.float32, grads)
+    optimizer = updates.optimizer(QUICK_RECIPE, jax.random.key(0))
+    _, (_, state) = jax.jit(optimizer.update)(grads, optimizer.init(grads), grads)
+    (m,) = jax.tree.leaves(state.inner_states["adam"].inner_state[0].m)
+    (momentum,) = jax.tree.leaves(state.inner_states["muon"].inner_state[0])
+    assert (m.item(), momentum.item()) == pytest.approx((0.08 * norm * kept, 0.6 * norm * kept))
+
+
+@pytest.mark.parametrize(("warmup", "share"), [(True, 0.9), (False, 0.001)])
+def test_the_average_may_do_without_its_warm_up(warmup, share):
+    recipe = models.recipe(average_decay=0.999, average_warmup=warmup)
+    zero, one = np.zeros(1, np.float32), np.ones(1, np.float32)
+    moved = updates.move_average(recipe, zero, one, np.int32(1), jax.random.key(0))
+    assert moved.item() == pytest.approx(share, 1e-4)
+
+
+def test_sudokus_own_loss_counts_each_digit_in_each_unit():
+    p = np.random.default_rng(0).dirichlet(np.ones(11) / 5, (2, 81))
+    grid = p[..., 2:].reshape(2, 3, 3, 3, 3, 9)
+    counts = np.stack([grid.sum(axes) for axes in ((3, 4), (1, 2), (2, 4))], axis=1)
+    exact = np.mean((counts - 1) ** 2, axis=(1, 2, 3, 4))
+    found = jax.jit(tasks.find("sudoku").auxiliary_loss)(np.float32(p))
+    chex.assert_trees_all_close(found, exact, rtol=2e-3)  # A GPU sums in TF32.
+
+
+def test_half_of_the_rows_get_feedback_noise():
+    recipe = dataclasses.replace(QUICK_RECIPE, batch_size=1000)
+    config = dataclasses.replace(QUICK, seq_len=81)
+    noise = np.asarray(
+        jax.jit(step._feedback_noise, static_argnums=(1, 2))(jax.random.key(0), config, recipe)
+    )
+    noisy = noise[(noise >= 0).any(axis=1)]
+    assert len(noisy) == pytest.approx(500, abs=50)
+    shares = [np.mean(noisy == token) for token in (-1, *range(1, 6))]
+    assert shares == pytest.approx([0.85] + [0.03] * 5, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("task", "tables", "encodings", "own_loss"),
+    [
+        ("sudoku", "sudoku", "none", True),
+        ("maze", "maze", "none", False),
+        (None, "", "rope", False),
+    ],
+)
+def test_quick_takes_what_each_task_has(task, tables, encodings, own_loss):
+    config = hrm.Config(81, 11, **PRESETS["quick"].config_for(task))
+    recipe = hrm.Recipe(**PRESETS["quick"].recipe_for(task))
+    step.check_recipe(recipe, config, tasks.find(task))
+    assert (config.position_tables, config.pos_encodings) == (tables, encodings)
+    assert bool(recipe.auxiliary_loss) == own_loss
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--position_tables=maze"], "the task of .* is sudoku"),
+        (["--noanswer_feedback", "--feedback_noise=0.1"], "but no answer_feedback"),
+    ],
+)
+def test_train_refuses_parts_that_cannot_act(flags, message, dataset, tmp_path):
+    argv = "train", "--preset=quick", f"--data={dataset}", f"--out={tmp_path / 'run'}"
+    with pytest.raises(SystemExit, match=message):
+        command(*argv, *flags)
+    assert not (tmp_path / "run").exists()
