@@ -1,9 +1,6 @@
 """The parts of the preset `quick` that act in training: Muon, clipping, its loss and its noise."""
 
 import dataclasses
-import json
-import shutil
-from pathlib import Path
 
 import chex
 import jax
@@ -11,12 +8,12 @@ import numpy as np
 import pytest
 
 import hrm
-from hrm import data, tasks
+from hrm import tasks
 from hrm.training import step, updates
 from hrm.training.muon import muon
 from hrm.training.presets import PRESETS
 from tests.hrm_tests import models
-from tests.hrm_tests.models import QUICK, QUICK_RECIPE, command, refusal
+from tests.hrm_tests.models import QUICK, QUICK_RECIPE, command
 
 
 def by_singular_values(matrix):
