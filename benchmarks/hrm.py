@@ -1,7 +1,8 @@
-"""Times the HRM on each tier routing: a step and a segment, the training loop, or solving.
+"""Times a model on each tier routing: a step and a segment, the training loop, or solving.
 
 python -m benchmarks.hrm                                               # the published model, Sudoku
 python -m benchmarks.hrm --seq_len=900 --vocab_size=6 --batch_size=96  # the same, mazes
+python -m benchmarks.hrm --preset=trm-sudoku --L_cycles=4              # any preset, and any field
 python -m benchmarks.hrm --data=sudoku9                                # the training loop
 python -m benchmarks.hrm --checkpoint=run --data=sudoku9               # puzzles a second
 """
@@ -15,7 +16,9 @@ from absl import app, flags
 import hrm
 from benchmarks import hrm_loop, hrm_solving, hrm_steps, report
 from hrm import data
-from hrm.training.presets import PRESETS
+from hrm.commands import options
+from hrm.config import DATA_FIELDS
+from hrm.training.presets import PRESETS, Preset
 
 _PRESET = flags.DEFINE_enum("preset", "published", list(PRESETS), "Time this preset's model.")
 _SEQ_LEN = flags.DEFINE_integer("seq_len", 81, "A puzzle has this many tokens.")
@@ -34,6 +37,13 @@ _DATA = flags.DEFINE_string(
 _STEPS = flags.DEFINE_integer("steps", 200, "Time this many steps of the training loop.", 2)
 _PUZZLES = flags.DEFINE_integer("puzzles", 4096, "Solve at most this many puzzles.", 1)
 _OUT = flags.DEFINE_string("out", None, "Write the results to this JSON file.")
+_MODEL_FIELDS = [name for name in options.field_names(hrm.Config) if name not in DATA_FIELDS]
+options.define_fields(flags.FLAGS, hrm.Config, _MODEL_FIELDS)
+
+
+def _preset() -> Preset:
+    preset = PRESETS[_PRESET.value]
+    return preset._replace(config={**preset.config, **options.given(flags.FLAGS, _MODEL_FIELDS)})
 
 
 def _training_batch_size() -> int:
@@ -42,7 +52,7 @@ def _training_batch_size() -> int:
     return _BATCH_SIZE.value or 384
 
 
-def _refuse(unused: Sequence[flags.FlagHolder[Any]], subject: str) -> None:
+def _refuse(unused: Sequence[flags.FlagHolder[Any] | flags.Flag[Any]], subject: str) -> None:
     if ignored := [f"--{flag.name}" for flag in unused if flag.present]:
         raise ValueError(
             f"Got {ignored[0]}, which does not apply to timing {subject}. Leave it out."
@@ -52,10 +62,10 @@ def _refuse(unused: Sequence[flags.FlagHolder[Any]], subject: str) -> None:
 def _time_steps() -> None:
     _refuse([_STEPS], "single steps")
     sizes = {"seq_len": _SEQ_LEN.value, "vocab_size": _VOCAB_SIZE.value}
-    config = hrm.Config(**{**PRESETS[_PRESET.value].config, **sizes})
-    totals, kernels = hrm_steps.benchmark(
-        config, _training_batch_size(), _ROUTINGS.value, _KERNELS.value
-    )
+    preset = _preset()
+    config = hrm.Config(**preset.config, **sizes)
+    recipe = hrm.Recipe(**{**preset.recipe, "steps": 10**6, "batch_size": _training_batch_size()})
+    totals, kernels = hrm_steps.benchmark(config, recipe, _ROUTINGS.value, _KERNELS.value)
     report.publish(totals, None)
     print()
     report.print_table(kernels)
@@ -67,7 +77,7 @@ def _time_loop(folder: str) -> None:
     _refuse([_SEQ_LEN, _VOCAB_SIZE, _KERNELS, _PUZZLES], "the loop on a dataset")
     dataset = data.load(folder, "train")
     rows = hrm_loop.benchmark(
-        PRESETS[_PRESET.value], dataset, _training_batch_size(), _STEPS.value, _ROUTINGS.value
+        _preset(), dataset, _training_batch_size(), _STEPS.value, _ROUTINGS.value
     )
     report.publish(rows, _OUT.value)
 
@@ -76,6 +86,7 @@ def _time_solving(path: str) -> None:
     if not _DATA.value:
         raise ValueError(f"Got --checkpoint={path}. Give --data too, for its puzzles.")
     _refuse([_PRESET, _SEQ_LEN, _VOCAB_SIZE, _STEPS], "a checkpoint")
+    _refuse([flags.FLAGS[name] for name in _MODEL_FIELDS], "a checkpoint")
     checkpoint, dataset = hrm.load_checkpoint(path), data.load(_DATA.value, "test")
     checkpoint.check_reads(dataset.description)
     puzzles = next(dataset.test_batches(min(_PUZZLES.value, len(dataset))))

@@ -1,4 +1,4 @@
-"""The HRM's training step and inference segment in bfloat16, on each routing and in plain XLA.
+"""A model's training step and inference segment in bfloat16, on each routing and in plain XLA.
 
 The baseline is the same code with float32 master weights, XLA's products, norms and SwiGLU, and no
 transfers. All contenders use cuDNN's attention where it applies.
@@ -44,10 +44,11 @@ class PlanRunner:
 
         puzzles = batch["inputs"], batch["puzzle_identifiers"]
         self.segment = functools.partial(_apply, params, config, *puzzles, plan=plan)
-        # After one step, Adam's first moment is a multiple of the gradient.
+        # After one step, Adam's first moment and Muon's momentum are multiples of the gradient.
+        moments = [optax.tree.get(self.state.optimizer, name) for name in ("m", "trace")]
         self.results = {
             "logits": _flat(self.segment()[1].logits),
-            "gradient": _flat(optax.tree.get(self.state.optimizer, "m")),
+            "gradient": _flat(moments),
         }
 
     def step(self) -> Any:
@@ -56,11 +57,11 @@ class PlanRunner:
 
 
 def benchmark(
-    config: hrm.Config, batch_size: int, routings: Sequence[Any], kernels: int
+    config: hrm.Config, recipe: hrm.Recipe, routings: Sequence[Any], kernels: int
 ) -> tuple[list[report.Row], list[report.Row]]:
     """Returns a row for each contender, and rows for the longest `kernels` of each one's step."""
     config = dataclasses.replace(config, forward_dtype="bfloat16")
-    contenders = _contenders(config, batch_size, routings)
+    contenders = _contenders(config, recipe, routings)
     errors = {name: _check(name, c, contenders[_BASELINE]) for name, c in contenders.items()}
     calls: dict[str, dict[str, Callable[[], Any]]] = {
         "step": {name: contender.step for name, contender in contenders.items()},
@@ -76,7 +77,7 @@ def benchmark(
     totals: list[report.Row] = [
         {
             "contender": name,
-            "shape": f"{batch_size}x{config.positions}x{config.hidden_size}",
+            "shape": f"{recipe.batch_size}x{config.positions}x{config.hidden_size}",
             **{f"{kind}_ms": each[name] / 1e3 for kind, each in times.items()},
             **{f"{kind}_speedup": times[kind][_BASELINE] / times[kind][name] for kind in calls},
             "peak_mib": timing.peak_bytes(contender.program) / 2**20,
@@ -93,8 +94,9 @@ def benchmark(
 
 
 def _contenders(
-    config: hrm.Config, batch_size: int, routings: Sequence[Any]
+    config: hrm.Config, recipe: hrm.Recipe, routings: Sequence[Any]
 ) -> dict[str, PlanRunner]:
+    batch_size = recipe.batch_size
     planner = functools.partial(hrm.MemoryTierManager().plan, hrm.workload(config, batch_size))
     # XLA keeps its tuning for the life of a process, so only the first routing starts cold.
     plans = {routing: planner(routing) for routing in routings} | {_BASELINE: planner("L", "xla")}
@@ -103,14 +105,29 @@ def _contenders(
     ids = np.zeros(batch_size, np.int32)
     batch = jax.device_put({"inputs": inputs, "labels": labels, "puzzle_identifiers": ids})
 
-    flytes, contenders = hrm.init(jax.random.key(0), config, "flyte24"), {}
+    flytes, contenders = _weights(config), {}
     for name, plan in tqdm(plans.items(), "Compiling", leave=False):
         jax.clear_caches()  # Or a later first step would reuse what an earlier one traced.
         is_plain = name == _BASELINE
-        recipe = hrm.Recipe(10**6, batch_size, weight_format="float32" if is_plain else "flyte24")
+        own = dataclasses.replace(recipe, weight_format="float32" if is_plain else "flyte24")
         params = fj.decode_tree(flytes) if is_plain else flytes
-        contenders[name] = PlanRunner(params, config, recipe, plan, batch)
+        contenders[name] = PlanRunner(params, config, own, plan, batch)
     return {name: contenders[name] for name in (_BASELINE, *routings)}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _weights(config: hrm.Config) -> Params:
+    """Returns fresh flytes, with a TRM's output projections a quarter of their usual size.
+
+    At full size its many passes are chaotic, and no two implementations would agree.
+    """
+    params = hrm.init(jax.random.key(0), config, "flyte24")
+
+    def shrink(path: jax.tree_util.KeyPath, weight: jax.Array) -> jax.Array:
+        is_output = any(name in jax.tree_util.keystr(path) for name in ("o_proj", "down_proj"))
+        return weight / 4 if is_output and config.architecture == "trm" else weight
+
+    return fj.encode_like(jax.tree.map_with_path(shrink, fj.decode_tree(params)), params)
 
 
 def _check(name: str, contender: PlanRunner, baseline: PlanRunner) -> dict[str, float]:

@@ -20,33 +20,32 @@ def stack(blocks: Params, config: Config, kernels: LayerKernels, h: jax.Array) -
     Each mixes the positions, by attention or by an MLP, and then the features, by an MLP. Both are
     followed by a residual sum and a norm.
     """
-    stream, eps = ResidualStream(h, h), config.rms_norm_eps
-    for block in (blocks[str(i)] for i in range(len(blocks))):
-        if config.mlp_t:
-            stream = transformer.mix_and_norm(kernels, stream, *_mlp_weights(block["mlp_t"]), eps)
-        else:
-            stream = _attend_and_norm(block["self_attn"], config, kernels, stream)
-        mlp = _mlp_weights(block["mlp"])
-        stream = transformer.mlp_and_norm(kernels, stream, *mlp, eps, config.normed_mlp)
+    stream, block = ResidualStream(h, h), _mixer_block if config.mlp_t else _attention_block
+    for i in range(len(blocks)):
+        stream = block(blocks[str(i)], config, kernels, stream)
     return stream.branch
 
 
-def _attend_and_norm(
-    params: Params, config: Config, kernels: LayerKernels, stream: ResidualStream
+def _attention_block(
+    params: Params, config: Config, kernels: LayerKernels, h: ResidualStream
 ) -> ResidualStream:
-    theta = config.rope_theta if config.pos_encodings == "rope" else None
-    eps = config.rms_norm_eps
-    qkv = transformer.project(kernels, stream.branch, _StoredWeight(params["qkv_proj"]))
+    theta, eps = config.rope_theta if config.pos_encodings == "rope" else None, config.rms_norm_eps
+    qk_eps = eps if config.qk_norm else None
+    qkv = transformer.project(kernels, h.branch, _StoredWeight(params["self_attn"]["qkv_proj"]))
     mixed = transformer.attend(
-        kernels,
-        qkv,
-        config.num_heads,
-        theta,
-        config.cudnn_attention,
-        eps if config.qk_norm else None,
+        kernels, qkv, config.num_heads, theta, config.cudnn_attention, qk_eps
     )
-    return transformer.project_and_norm(
-        kernels, mixed, _StoredWeight(params["o_proj"]), stream.skip, eps
+    weights = _StoredWeight(params["self_attn"]["o_proj"]), *_mlp_weights(params["mlp"])
+    return transformer.project_and_mlp(kernels, mixed, h.skip, weights, eps, config.normed_mlp)
+
+
+def _mixer_block(
+    params: Params, config: Config, kernels: LayerKernels, h: ResidualStream
+) -> ResidualStream:
+    eps = config.rms_norm_eps
+    h = transformer.mix_and_norm(kernels, h, *_mlp_weights(params["mlp_t"]), eps)
+    return transformer.mlp_and_norm(
+        kernels, h, *_mlp_weights(params["mlp"]), eps, config.normed_mlp
     )
 
 

@@ -41,7 +41,9 @@ def test_a_step_with_a_wrong_gradient_is_not_timed(monkeypatch):
 
     monkeypatch.setattr(memory.LevelPlan, "swiglu", without_gradient)
     with pytest.raises(ArithmeticError, match="The H gradient has an error"):
-        hrm_steps.benchmark(models.config(halt_max_steps=1, puzzle_emb_ndim=0), 3, ["H"], 1)
+        hrm_steps.benchmark(
+            models.config(halt_max_steps=1, puzzle_emb_ndim=0), hrm.Recipe(1, 3), ["H"], 1
+        )
 
 
 @pytest.mark.slow

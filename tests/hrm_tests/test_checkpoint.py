@@ -29,6 +29,7 @@ from tests.hrm_tests.models import CONFIG, by_name, command, random_weights, ref
 # Never write these again: they stand for the checkpoints that users have.
 VERSION_1 = Path(__file__).parent / "checkpoint_v1"
 VERSION_2 = Path(__file__).parent / "checkpoint_v2"
+QUICK = Path(__file__).parent / "checkpoint_v2_quick"
 
 
 @pytest.fixture
@@ -56,6 +57,14 @@ def test_version_2_opens():
     chex.assert_trees_all_equal(new.params, old.params)
     assert (new.config, new.recipe, new.description) == (old.config, old.recipe, old.description)
     assert (new.step, new.fingerprints) == (3, {"train": "0123456789abcdef" * 4})
+
+
+def test_a_run_of_the_preset_quick_opens_and_can_resume():
+    saved = checkpoint.read(QUICK)
+    assert (saved.config.architecture, saved.config.position_tables) == ("trm", "sudoku")
+    assert (saved.recipe.muon_lr, saved.step) == (0.02, 2)
+    stored = array_store.by_name(checkpoint.read_state(QUICK, saved).optimizer)
+    assert sum(".trace.L_level." in name and x.any() for name, x in stored.items()) == 4
 
 
 def test_version_1_opens_as_it_was_written_under_a_path_with_brackets(copy):

@@ -7,13 +7,21 @@ import jax
 import numpy as np
 import pytest
 
+import flyte_jax as fj
 import hrm
 from hrm import tasks
 from hrm.training import step, updates
 from hrm.training.muon import muon
 from hrm.training.presets import PRESETS
-from tests.hrm_tests import models
-from tests.hrm_tests.models import QUICK, QUICK_RECIPE, command
+from tests.hrm_tests import models, oracle
+from tests.hrm_tests.models import (
+    QUICK,
+    QUICK_RECIPE,
+    by_name,
+    command,
+    random_batch,
+    random_weights,
+)
 
 
 def by_singular_values(matrix):
@@ -106,3 +114,22 @@ def test_train_refuses_parts_that_cannot_act(flags, message, dataset, tmp_path):
     with pytest.raises(SystemExit, match=message):
         command(*argv, *flags)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_step_with_every_part():
+    weights, batch = random_weights(QUICK), random_batch(QUICK, 8)
+    recipe = dataclasses.replace(QUICK_RECIPE, augment=False, lr=0.0)
+    state = hrm.init_training(QUICK, recipe, hrm.from_state_dict(weights, QUICK, "flyte24"))
+    before = by_name(state.params)
+    state, sums = hrm.train_step(state, batch, QUICK, recipe)
+
+    _, logits, _ = oracle.segment(before, QUICK, batch["inputs"], batch["puzzle_identifiers"])
+    p = np.float32(np.exp(logits) / np.exp(logits).sum(-1, keepdims=True))
+    own = tasks.find("sudoku").auxiliary_loss(p).sum()
+    total = sums["lm_loss"] + 0.05 * sums["q_halt_loss"] + 0.3 * own
+    chex.assert_trees_all_close((sums["auxiliary_loss"], sums["loss"]), (own, total), rtol=2e-3)
+    # Adam's rate is 0, so only Muon and SignSGD move weights.
+    moved = {name for name, x in by_name(state.params).items() if (x != before[name]).any()}
+    assert moved == {name for name in before if name.startswith(("L_level", "puzzle_emb"))}
+    assert state.params["L_level"]["layers"]["0"]["mlp"]["down_proj"]["weight"].format == fj.flyte24
