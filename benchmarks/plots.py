@@ -1,4 +1,4 @@
-"""Redraws every figure of the docs from the stored results.
+"""Redraws the figures of the kernels from the stored results.
 
 python -m benchmarks.plots
 """

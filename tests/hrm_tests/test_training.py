@@ -50,6 +50,9 @@ def test_a_run_leaves_two_checkpoints_a_log_and_a_curve(unbroken, dataset):
     assert (unbroken / "curve.png").read_bytes().startswith(b"\x89PNG")
     log = records(unbroken)
     assert [record["step"] for record in log] == [1, 2, 3, 4, 5, 6]
+    seconds = [record["training_seconds"] for record in log]
+    assert seconds == sorted(seconds)
+    assert seconds[-1] < log[-1]["seconds"]  # That has two validations and saves too.
     candidates = [
         ((r[f"valid/{kind}/exact_accuracy"], r[f"valid/{kind}/accuracy"]), r["step"], kind)
         for r, kind in itertools.product(log[1::2], ("weights", "average"))
