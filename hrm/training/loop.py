@@ -96,7 +96,7 @@ class _Run:
         job, first_step = self.job, self.step
         earlier = self.folder.records[-1] if self.folder.records else {}
         earlier_seconds = earlier.get("seconds", 0)
-        training_seconds: float = earlier.get("training_seconds", earlier_seconds)
+        training_seconds = earlier.get("training_seconds") or earlier_seconds
         self.folder.finish_saving()  # A log with no checkpoint behind it would look like lost work.
         self._compile()
         if self.best:  # The validation examples may not be those that it was scored on.

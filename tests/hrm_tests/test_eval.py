@@ -1,5 +1,6 @@
 """What `eval` prints and writes, and ARC from its files to its answers."""
 
+import dataclasses
 import json
 import sys
 
@@ -96,6 +97,13 @@ def test_arc_from_files_to_answers(tmp_path, monkeypatch, capsys, no_curve):
     assert "%" not in capsys.readouterr().out
     assert lines_of(tmp_path / "blind.json") == [tally.submission]
     assert "Leave out --limit" in refusal(*argv, "--data=known", "--submission=s.json", "--limit=1")
+    assert "already votes" in refusal(*argv, "--data=known", "--votes=2")
+    voters, arc = [], tasks.find("arc")
+    with monkeypatch.context() as patch:
+        patch.setattr("hrm.tasks.arc.TASK", dataclasses.replace(arc, vote=voters.extend))
+        command(*argv, "--data=known", "--most_confident", "--predictions=sure.jsonl")
+    surest = [line["most_confident"]["q_halt"] for line in lines_of(tmp_path / "sure.jsonl")]
+    assert [answer.q_halt for answer in voters] == surest
 
     asked, predict = [], solve.predict
     monkeypatch.setattr(solve, "predict", lambda *a, **k: asked.append(a[3]) or predict(*a, **k))

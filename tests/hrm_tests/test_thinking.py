@@ -11,6 +11,7 @@ import pytest
 import hrm
 from hrm import data, tasks
 from hrm.commands import evaluate
+from hrm.training import evaluation
 from tests.hrm_tests import models, oracle
 from tests.hrm_tests.models import CONFIG, command, random_weights, refusal
 
@@ -96,6 +97,15 @@ def test_the_text_states_the_budget_when_a_flag_sets_it(evaluated):
     assert re.search(r"after all 5 steps, \S+ at the most confident\n", printed)
     printed, lines = evaluated()
     assert not re.search("Budget|confident", printed + str(lines))
+
+
+@pytest.mark.slow
+def test_another_number_of_segments_compiles_nothing(evaluated):
+    evaluated()
+    programs = evaluation._run._cache_size()
+    _, lines = evaluated("--halt_max_steps=200")
+    assert {line["all_steps"]["steps"] for line in lines} == {200}
+    assert evaluation._run._cache_size() == programs
 
 
 @pytest.mark.slow
