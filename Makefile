@@ -35,9 +35,10 @@ demo: $(VENV)/ready
 	$(HRM) eval --checkpoint=build/demo/run --data=build/demo/data
 	echo 1.3..4.22.4..3.1 | $(HRM) solve --checkpoint=build/demo/run
 
-# Left to itself, the first worker would take three quarters of a GPU's memory.
+# Left to itself, the first worker would take three quarters of a GPU's memory. The workers must
+# take the tests in order, for tests/compiling.py.
 test: $(VENV)/ready
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) pytest -n 2 --dist worksteal $(PYTEST_FLAGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) pytest -n 2 --dist load --maxschedchunk 64 $(PYTEST_FLAGS)
 
 lint: $(VENV)/ready
 	$(RUN) ruff check

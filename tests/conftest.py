@@ -1,12 +1,12 @@
-"""Settings for the whole suite: several devices, no implicit promotion, and a compilation cache."""
+"""Settings for the whole suite: several devices, no implicit promotion, and quick compiling."""
 
 import gc
-import os
 
 import jax
 import pytest
 
 from pallas_kernels import dispatch, hardware
+from tests import compiling
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -31,12 +31,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Workers, subprocesses and later runs share what any of them has compiled."""
-    folder = str(config.rootpath / ".pytest_cache" / "jax")
-    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder)
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compiling.share_compiled_programs(config.rootpath / ".pytest_cache" / "jax")
+    compiling.allow_unoptimised()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -48,8 +44,14 @@ def pytest_collection_modifyitems(config, items):
         items[:] = firsts.values()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session):
+    session.items.sort(key=compiling.is_unoptimised)  # Here, after any plugin has had its way.
+
+
 def pytest_runtest_setup(item):
     gpu = hardware.target() if item.get_closest_marker("gpu") else hardware.H100
     needs_kernels = any(map(item.get_closest_marker, ("gpu", "interpreter", "lowering")))
     if needs_kernels and (obstacle := dispatch.HOPPER.obstacle(gpu)):
         pytest.skip(obstacle)
+    compiling.set_flags_for(item)

@@ -49,7 +49,14 @@ def on_hopper(schedule, a, b):
 
 def kernels(function, *args):
     """Returns the names of the kernels in a function that is lowered for CUDA."""
-    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    return kernels_in(cuda_text(function, *args))
+
+
+def cuda_text(function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def kernels_in(text):
     return re.findall(r"@mosaic_gpu_v2.*?(flyte_\w+?)_mosaic_gpu", text)
 
 

@@ -16,6 +16,8 @@ from flyte_jax._tuner.cases import Case
 from flyte_jax._tuner.contenders import Contender
 from tests.benchmarks_tests.binaries import benchmark
 
+pytestmark = pytest.mark.unoptimised
+
 
 @pytest.fixture
 def model(tmp_path):

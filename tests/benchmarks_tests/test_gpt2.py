@@ -19,7 +19,7 @@ import_nnx()
 from benchmarks.gpt2 import contenders, inference, programs, training, weights  # noqa: E402
 from benchmarks.gpt2.sizes import FULL  # noqa: E402
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.unoptimised]
 
 WIDTH, HEADS = 16, 2
 LAYERS = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
@@ -82,8 +82,7 @@ def test_the_model_is_gpt2(tensors, folder):
 def test_every_part_runs_at_toy_size(folder, tmp_path):
     out, parts = tmp_path / "gpt2.json", "--parts=compile,accuracy,token,step,run"
     files = f"--weights={folder}", f"--text={topics.__file__}", f"--out={out}"
-    quick = "--xla_backend_optimization_level=0"  # Compiling is nearly all of the work.
-    run = benchmark("gpt2", "--toy", parts, *files, JAX_PLATFORMS="cpu", XLA_FLAGS=quick)
+    run = benchmark("gpt2", "--toy", parts, *files, JAX_PLATFORMS="cpu")
     assert run.returncode == 0, run.stderr
     stored = json.loads(out.read_text())["rows"]
     assert len(run.stdout.splitlines()) == 1 + len(stored)

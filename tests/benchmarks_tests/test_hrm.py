@@ -17,10 +17,11 @@ from hrm.tiers import memory
 from hrm.training.presets import Preset
 from tests.benchmarks_tests.binaries import benchmark
 from tests.hrm_tests import models
-from tests.hrm_tests.models import CONFIG, random_batch, random_weights
+from tests.hrm_tests.models import CONFIG, RECIPE, random_batch, random_weights
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_steps_are_timed_beside_plain_xla(tmp_path):
     flags = "--preset=tiny", "--seq_len=16", "--batch_size=2", "--routings=split", "--kernels=2"
     run = benchmark("hrm", *flags, f"--out={tmp_path}/hrm.json")
@@ -33,6 +34,7 @@ def test_steps_are_timed_beside_plain_xla(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_a_step_with_a_wrong_gradient_is_not_timed(monkeypatch):
     swiglu = memory.LevelPlan.swiglu
 
@@ -53,11 +55,13 @@ def test_the_training_loop_is_timed_beside_the_bare_step(tmp_path, monkeypatch):
     dataset = data.load(tmp_path / "data", "train")
     read = data.Dataset.training_batch
     monkeypatch.setattr(data.Dataset, "training_batch", lambda *a: time.sleep(0.3) or read(*a))
-    (row,) = hrm_loop.benchmark(Preset(shape, {}, 100), dataset, 4, 4, ["L"])
+    preset = Preset(shape, vars(RECIPE), 100)  # The tests of `train` compile this step too.
+    (row,) = hrm_loop.benchmark(preset, dataset, RECIPE.batch_size, RECIPE.steps, ["L"])
     assert row["loop_ms"] >= 295  # It waits for its data.
     assert row["loop_over_bare"] == pytest.approx(row["loop_ms"] / row["bare_ms"])
 
 
+@pytest.mark.unoptimised
 def test_solving_is_checked_and_then_timed(monkeypatch):
     eager_to_halt = random_weights(CONFIG) | {"q_head.bias": np.float32([50, 0])}
     checkpoint = Checkpoint(hrm.from_state_dict(eager_to_halt, CONFIG), CONFIG)

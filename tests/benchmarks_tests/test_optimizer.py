@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from tests.benchmarks_tests.binaries import benchmark
+
+pytestmark = pytest.mark.unoptimised
 
 
 def test_a_tiny_run_reports_seven_bytes_against_twelve(tmp_path):

@@ -1,7 +1,5 @@
 """What the tests of `lift` share: its oracle, which is the same function on decoded weights."""
 
-import functools
-
 import chex
 import jax
 import numpy as np
@@ -11,9 +9,6 @@ import flyte_jax as fj
 from flyte_jax._array import is_flyte
 from flyte_jax._codec.host import decode_on_host
 from tests.products import operand
-
-# These programs run once, so optimising their machine code would only cost time.
-jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def weight(*shape, kind="flyte24", seed=0):
@@ -41,12 +36,12 @@ def on_decoded(function, *args):
         return decode_on_host(x.format, jax.device_get(jax.tree.leaves(x))) if is_flyte(x) else x
 
     with jax.default_matmul_precision("highest"):
-        return jit(function)(*jax.tree.map(decode, args, is_leaf=is_flyte))
+        return jax.jit(function)(*jax.tree.map(decode, args, is_leaf=is_flyte))
 
 
 def check(function, *args, tolerance=1e-5):
     """Compares the lifted function with the plain one, and returns what lifting did."""
-    assert_close(jit(fj.lift(function))(*args), on_decoded(function, *args), tolerance)
+    assert_close(jax.jit(fj.lift(function))(*args), on_decoded(function, *args), tolerance)
     return fj.explain_lift(function, *args)
 
 

@@ -16,6 +16,8 @@ from tests import oracle
 from tests.nnx import import_nnx
 from tests.oracle import assert_identical
 
+pytestmark = pytest.mark.unoptimised
+
 X = np.random.default_rng(0).normal(size=(4, 3, 2))
 VALUES = oracle.round_to(X, fj.flyte24)
 
@@ -108,6 +110,7 @@ def test_vmap_and_scan(w):
     chex.assert_trees_all_equal(encoded, w)
 
 
+@pytest.mark.optimised
 def test_the_bfloat16_view_is_nearest_with_ties_away_from_zero():
     x = oracle.value_of(np.arange(0x3F0000, 0x400000), fj.flyte24)
     x = np.concatenate([x, -x])
@@ -120,6 +123,7 @@ def test_the_bfloat16_view_is_nearest_with_ties_away_from_zero():
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32, jnp.float64, jnp.int32])
+@pytest.mark.optimised
 def test_astype_converts_the_decoded_values(w, dtype, x64):
     chex.assert_trees_all_equal(np.asarray(w.astype(dtype)), VALUES.astype(dtype), strict=True)
 
@@ -315,12 +319,14 @@ def test_a_format_still_gives_its_decoded_type(w):
 
 
 @pytest.mark.parametrize("format", [fj.flyte16, "flyte16", fj.flyte24, fj.flyte40], ids=repr)
+@pytest.mark.optimised
 def test_astype_a_format_encodes_again(w, format, x64):
     assert str(w.astype(format).format) == str(format)
     assert_identical(fj.decode(w.astype(format)), oracle.round_to(VALUES, format))
 
 
 @pytest.mark.parametrize("rounding", ["nearest", "truncate", "stochastic"])
+@pytest.mark.optimised
 def test_a_flyte_encodes_as_its_values_do(w, rounding):
     arguments = fj.flyte16, rounding, jax.random.key(0)
     expected = fj.encode(VALUES, *arguments)

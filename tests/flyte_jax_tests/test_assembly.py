@@ -10,6 +10,8 @@ import flyte_jax as fj
 from tests import oracle
 from tests.oracle import assert_identical
 
+pytestmark = pytest.mark.unoptimised
+
 X, Y = oracle.round_to(np.random.default_rng(0).normal(size=(2, 4, 3)), fj.flyte24)
 SPECIAL = np.array([[np.nan, -np.inf, -0.0], [2.0**-130, -(2.0**-140), 3.402e38]] * 2)
 INDICES = {
@@ -49,6 +51,7 @@ def test_only_flytes_of_one_format_join(join):
 
 
 @pytest.mark.parametrize("index", INDICES.values(), ids=INDICES)
+@pytest.mark.optimised
 def test_set_rounds_once_to_nearest_and_keeps_the_rest(index):
     new = np.full(X[index].shape, 1 + 2**-16 + 2**-40)  # As a float32, it would be a tie.
     exact = oracle.round_to(SPECIAL, fj.flyte24)

@@ -13,6 +13,8 @@ from jax.flatten_util import ravel_pytree
 import flyte_jax as fj
 from tests import oracle
 
+pytestmark = pytest.mark.unoptimised
+
 RAW, X = np.random.default_rng(0).normal(size=(2, 4, 3)).astype(np.float32)
 W = oracle.round_to(RAW, fj.flyte24)
 
@@ -133,6 +135,7 @@ def test_stop_gradient_freezes_a_flyte(w):
     assert_close(grads[1], oracle.round_to(RAW, fj.flyte16) ** 3 / 3)
 
 
+@pytest.mark.optimised
 def test_the_tap_takes_no_memory():
     w = jax.eval_shape(lambda: fj.encode(jnp.zeros((512, 512)), fj.flyte24))
     gradient = jax.jit(fj.grad(lambda w: jnp.sum(fj.decode(w) ** 2)))
@@ -211,6 +214,7 @@ def test_encoding_refuses_a_gradient(wrap):
 
 
 @pytest.mark.parametrize("rounding", ["nearest", "truncate", "stochastic"])
+@pytest.mark.optimised
 def test_round_to_is_straight_through(rounding):
     def round_to(x):
         return fj.round_to(x, fj.flyte16, rounding, jax.random.key(0))

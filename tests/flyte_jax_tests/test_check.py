@@ -17,6 +17,8 @@ from pallas_kernels.dispatch import Implementation
 from pallas_kernels.gemm import cpu
 from tests.products import as_if_on
 
+pytestmark = pytest.mark.unoptimised
+
 on_cpu = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="It spoils the CPU's kernel.")
 
 

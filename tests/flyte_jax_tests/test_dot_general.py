@@ -12,8 +12,10 @@ from jax import lax
 
 import flyte_jax as fj
 from pallas_kernels.gemm.problem import Precision
-from tests.flyte_jax_tests.lifting import assert_close, copies, equations, floats, jit, weight
+from tests.flyte_jax_tests.lifting import assert_close, copies, equations, floats, weight
 from tests.products import error, operand
+
+pytestmark = pytest.mark.unoptimised
 
 MATRICES = ((1,), (0,)), ((), ())
 
@@ -40,7 +42,7 @@ def test_random_contractions_match_numpy(seed):
     subscripts, shapes, numbers = random_contraction(rng)
     kinds = rng.choice(["flyte24", "flyte16", "float32"], 2)
     (a, exact_a), (b, exact_b) = map(operand, shapes, kinds, (0, 1))
-    result = jit(lambda a, b: fj.dot_general(a, b, numbers))(a, b)
+    result = jax.jit(lambda a, b: fj.dot_general(a, b, numbers))(a, b)
     assert error(result, np.einsum(subscripts, exact_a, exact_b)) < 1e-5
 
 
@@ -60,7 +62,7 @@ def test_random_contractions_match_numpy(seed):
 def test_the_usual_weights_are_read_in_place(subscripts, x_shape, w_shape):
     (x, exact_x), (w, exact_w) = operand(x_shape, "float32"), operand(w_shape)
     product = functools.partial(fj.einsum, subscripts)
-    assert error(jit(product)(x, w), np.einsum(subscripts, exact_x, exact_w)) < 1e-5
+    assert error(jax.jit(product)(x, w), np.einsum(subscripts, exact_x, exact_w)) < 1e-5
     assert w.size not in copies(product, x, w)
 
 
@@ -82,7 +84,7 @@ def test_a_weight_in_no_usable_order_is_copied():
 )
 def test_einsum_takes_numpys_notation(subscripts, shapes):
     (a, exact_a), (b, exact_b) = map(operand, shapes)
-    result = jit(functools.partial(fj.einsum, subscripts))(a, b)
+    result = jax.jit(functools.partial(fj.einsum, subscripts))(a, b)
     assert error(result, np.einsum(subscripts, exact_a, exact_b)) < 5e-6
 
 
@@ -92,8 +94,8 @@ def test_gradients_and_vmap():
 
     w, x = weight(3, 8, 5), floats(2, 8, 4)
     exact = functools.partial(lax.dot_general, precision="highest")
-    expected = jit(jax.grad(functools.partial(loss, exact), (0, 1)))(fj.decode(w), x)
-    assert_close(jit(fj.grad(functools.partial(loss, fj.dot_general), (0, 1)))(w, x), expected)
+    expected = jax.jit(jax.grad(functools.partial(loss, exact), (0, 1)))(fj.decode(w), x)
+    assert_close(jax.jit(fj.grad(functools.partial(loss, fj.dot_general), (0, 1)))(w, x), expected)
 
 
 @pytest.mark.parametrize(

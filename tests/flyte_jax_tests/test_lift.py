@@ -21,12 +21,13 @@ from tests.flyte_jax_tests.lifting import (
     copies,
     equations,
     floats,
-    jit,
     on_decoded,
     primitives,
     weight,
 )
 from tests.products import as_if_on, error, kernels, operand
+
+pytestmark = pytest.mark.unoptimised
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +123,7 @@ def test_effects_happen_once_and_in_order(x, w):
         lax.scan(step, x, w)
         return total[...]
 
-    assert_close(jit(fj.lift(function))(x, w), fj.decode(w).sum(0))
+    assert_close(jax.jit(fj.lift(function))(x, w), fj.decode(w).sum(0))
     jax.effects_barrier()
     chex.assert_trees_all_equal(np.stack(seen), fj.decode(w))
 
@@ -146,7 +147,7 @@ def test_gathers_out_of_bounds(kind, x64):
         return [jnp.take(w, rows, axis=0, **option) for option in options]
 
     w, rows = weight(5, 4, kind=kind), jnp.array([4, 5, -1, -6])
-    result, expected = jit(fj.lift(function))(w, rows), on_decoded(function, w, rows)
+    result, expected = jax.jit(fj.lift(function))(w, rows), on_decoded(function, w, rows)
     assert np.isnan(expected[0][1]).all()
     assert [x.tobytes() for x in result] == [x.tobytes() for x in expected]
 
@@ -191,6 +192,7 @@ def test_a_broadcast_may_transpose(w):
     check(lambda w: lax.broadcast_in_dim(w.T, (8, 8, 1), (1, 0)), w, tolerance=0)
 
 
+@pytest.mark.optimised
 def test_a_cast_to_bfloat16_is_the_first_plane(w):
     def cast(w):
         return w.T.astype(jnp.bfloat16)
@@ -199,6 +201,7 @@ def test_a_cast_to_bfloat16_is_the_first_plane(w):
     assert "bitcast_convert_type" not in primitives(fj.lift(cast), w)
 
 
+@pytest.mark.optimised
 def test_wide_flytes_keep_their_accuracy_and_casts_round(x64):
     (x, exact_x), (w, exact_w) = operand((3, 8), "float64"), operand((8, 8), "flyte48")
     assert error(fj.lift(jnp.matmul)(x, w), exact_x @ exact_w) < 1e-14
@@ -293,13 +296,14 @@ def test_repeated_layers_are_lowered_once(wrap, x, w):
     assert count_products(6) == count_products(1) > 0
 
 
+@pytest.mark.optimised
 def test_one_token_needs_under_a_tenth_of_the_weights_in_temporaries():
     def logits(table, w, token):
         return jnp.einsum("d,dhk->hk", jnp.take(table, token, axis=0), w).ravel() @ table.T
 
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((9001, 1024), (1024, 8, 128))]
     table, w = jax.eval_shape(lambda tree: fj.encode_tree(tree, fj.flyte24), shapes)
-    memory = jit(fj.lift(logits)).lower(table, w, 0).compile().memory_analysis()
+    memory = jax.jit(fj.lift(logits)).lower(table, w, 0).compile().memory_analysis()
     assert memory.temp_size_in_bytes < (table.nbytes + w.nbytes) / 10
 
 
@@ -359,7 +363,7 @@ def test_branches_for_other_platforms_are_not_lowered(x, w):
         kernel = functools.partial(fj.matmul, implementation="mosaic_tpu")
         return lax.platform_dependent(x, w, tpu=kernel, default=lambda x, w: -x @ w)
 
-    assert_close(jit(fj.lift(function))(x, w), -x @ w)
+    assert_close(jax.jit(fj.lift(function))(x, w), -x @ w)
 
 
 def test_recomputation_keeps_its_barrier(x, w):
@@ -408,8 +412,8 @@ def test_custom_rules_hold_and_read_the_flytes(kind, x):
 
     w = weight(2, 5, 8)
     expected = on_decoded(jax.grad(loss, (0, 1)), x, w)
-    assert_close(jit(fj.grad(fj.lift(loss), (0, 1)))(x, w), expected)
-    assert_close(jit(jax.grad(fj.lift(loss)))(x, w), expected[0])
+    assert_close(jax.jit(fj.grad(fj.lift(loss), (0, 1)))(x, w), expected)
+    assert_close(jax.jit(jax.grad(fj.lift(loss)))(x, w), expected[0])
     assert w.size not in copies(jax.grad(fj.lift(loss)), x, w)
 
 
@@ -420,7 +424,7 @@ def test_second_derivatives(x, w):
     def second(grad, loss):
         return grad(lambda w: jnp.sum(grad(loss)(w) ** 2))
 
-    assert_close(jit(second(fj.grad, fj.lift(loss)))(w), on_decoded(second(jax.grad, loss), w))
+    assert_close(jax.jit(second(fj.grad, fj.lift(loss)))(w), on_decoded(second(jax.grad, loss), w))
 
 
 # The report.
@@ -476,6 +480,7 @@ def test_encode_like_follows_the_formats_of_another_tree(x):
     np.testing.assert_array_equal(result["c"], oracle.round_to(x, "flyte16"))
 
 
+@pytest.mark.optimised
 def test_encode_like_with_a_key_is_unbiased_and_differs_between_leaves():
     values = [jnp.full(4096, 1 + 2.0**-9)] * 2  # A quarter of the way to the next flyte16.
     like = fj.encode_tree(values, fj.flyte16)

@@ -9,8 +9,10 @@ import pytest
 from flax import linen
 
 import flyte_jax as fj
-from tests.flyte_jax_tests.lifting import assert_close, check, floats, jit
+from tests.flyte_jax_tests.lifting import assert_close, check, floats
 from tests.nnx import import_nnx
+
+pytestmark = pytest.mark.unoptimised
 
 WIDTH, TOKENS = 8, np.array([[3, 1, 4], [1, 5, 9]])
 
@@ -137,11 +139,12 @@ def test_a_module_is_a_function_that_holds_flytes():
 def test_a_module_that_is_returned_keeps_its_changes():
     nnx = import_nnx()
     norm, x = random_flytes(lambda: nnx.BatchNorm(WIDTH, rngs=nnx.Rngs(0))), floats(3, WIDTH)
-    _, new = jit(fj.lift(lambda norm: (nnx.jit(nnx.BatchNorm.__call__)(norm, x), norm)))(norm)
+    _, new = jax.jit(fj.lift(lambda norm: (nnx.jit(nnx.BatchNorm.__call__)(norm, x), norm)))(norm)
     assert_close(new.mean[...], 0.99 * fj.decode(norm.mean.get_value()) + 0.01 * x.mean(0))
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_linen_model_trains_on_flyte_weights_and_moments():
     model = linen.Sequential([linen.Embed(10, WIDTH), linen.gelu, linen.Dense(10)])
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-2))
@@ -156,14 +159,14 @@ def test_a_linen_model_trains_on_flyte_weights_and_moments():
         updates, moments = optimizer.update(grads, moments, params)
         return (optax.apply_updates(params, updates), moments), value
 
-    @jit
+    @jax.jit
     def step(state, key):
         new, loss = fj.lift(train_step)(state)
         return fj.encode_like(new, state, key=key), loss
 
     params = random_flytes(lambda: model.init(jax.random.key(0), TOKENS))
     state = first = params, fj.encode_tree(optimizer.init(fj.decode_tree(params)), fj.flyte16)
-    plain, plain_step, losses = fj.decode_tree(state), jit(train_step), []
+    plain, plain_step, losses = fj.decode_tree(state), jax.jit(train_step), []
     for key in jax.random.split(jax.random.key(1), 20):
         (state, loss), (plain, plain_loss) = step(state, key), plain_step(plain)
         losses.append((loss, plain_loss))

@@ -9,7 +9,9 @@ import pytest
 from jax import lax
 
 import flyte_jax as fj
-from tests.flyte_jax_tests.lifting import assert_close, floats, jit, on_decoded, weight
+from tests.flyte_jax_tests.lifting import assert_close, floats, on_decoded, weight
+
+pytestmark = pytest.mark.unoptimised
 
 N = 4  # Every matrix is square, so that a lost transposition changes values, and not only shapes.
 ROWS = np.array([2, 0, 3, 9])  # The last is out of bounds.
@@ -126,7 +128,7 @@ def compare(function, how, kinds, tolerance=1e-4):
     args = floats(N, N), weight(N, N, kind=kinds[0]), weight(3, N, N, kind=kinds[1])
     expected = on_decoded(transformed(function, how, jax.grad), *args)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(expected))
-    assert_close(jit(transformed(fj.lift(function), how, fj.grad))(*args), expected, tolerance)
+    assert_close(jax.jit(transformed(fj.lift(function), how, fj.grad))(*args), expected, tolerance)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -159,5 +161,5 @@ def test_random_transpositions_and_reshapes_move_the_right_elements(seed):
     stored, shape, axes = random_shape(), random_shape(), rng.permutation(3).tolist()
     values = np.arange(24, dtype=np.float32).reshape(stored)
     w = fj.FlyteArray(fj.flyte16, [values.astype(jnp.bfloat16)])
-    result = jit(fj.lift(lambda w: w.transpose(axes).reshape(shape)))(w)
+    result = jax.jit(fj.lift(lambda w: w.transpose(axes).reshape(shape)))(w)
     np.testing.assert_array_equal(result, values.transpose(axes).reshape(shape))

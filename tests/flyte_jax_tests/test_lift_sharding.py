@@ -9,6 +9,8 @@ from jax.sharding import AxisType
 import flyte_jax as fj
 from tests.flyte_jax_tests.lifting import assert_close, assert_read_in_place, check, floats, weight
 
+pytestmark = pytest.mark.unoptimised
+
 P = jax.P
 SPECS = {"up": P("model", None), "down": P("model", None)}, P("data", None, None)
 

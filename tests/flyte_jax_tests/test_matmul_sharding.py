@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 import flyte_jax as fj
 from tests.products import as_if_on, error, kernels, operand
 
+pytestmark = pytest.mark.unoptimised
+
 # The specs of x and w, that of the result, and the collectives that the product needs.
 LAYOUTS = {
     "data": (P(("d", "t")), P(), P(("d", "t"), None), set()),

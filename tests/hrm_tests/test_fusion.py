@@ -16,7 +16,17 @@ from hrm.model import layers, weights
 from pallas_kernels.transformer import Fusion
 from tests.hrm_tests import models, oracle
 from tests.hrm_tests.models import by_name, random_batch, random_weights
-from tests.products import GPU, INTERPRETER, as_if_on, context_of, error, kernels, operand
+from tests.products import (
+    GPU,
+    INTERPRETER,
+    as_if_on,
+    context_of,
+    cuda_text,
+    error,
+    kernels,
+    kernels_in,
+    operand,
+)
 
 CONFIG = models.config(hidden_size=128, puzzle_emb_ndim=128, forward_dtype="bfloat16")
 PUBLISHED = hrm.Config(81, 11)
@@ -88,22 +98,13 @@ def test_full_precision_and_xlas_attention_are_not_fused():
 @pytest.mark.lowering
 def test_on_hopper_the_default_launches_the_fused_kernels_and_no_others():
     with as_if_on():
-        assert set(kernels(functools.partial(logits, CONFIG, None), *shapes(CONFIG))) == FUSED
-        names = kernels(functools.partial(gradient, CONFIG, None), *shapes(CONFIG))
-    assert set(names) == FUSED | BACKWARD
-
-
-@pytest.mark.slow
-@pytest.mark.lowering
-def test_only_a_gradient_makes_the_kernel_write_the_wide_product():
-    wide = f"x{2 * CONFIG.intermediate_size}xbf16>"
-
-    def text(function):
-        traced = jax.jit(functools.partial(function, CONFIG, None)).trace(*shapes(CONFIG))
-        return traced.lower(lowering_platforms=("cuda",)).as_text()
-
-    with as_if_on():
-        assert (wide in text(logits), wide in text(gradient)) == (False, True)
+        texts = [
+            cuda_text(functools.partial(f, CONFIG, None), *shapes(CONFIG))
+            for f in (logits, gradient)
+        ]
+    assert [set(kernels_in(text)) for text in texts] == [FUSED, FUSED | BACKWARD]
+    # Only a gradient makes the kernel write the wide product.
+    assert [f"x{2 * CONFIG.intermediate_size}xbf16>" in text for text in texts] == [False, True]
 
 
 @pytest.mark.lowering

@@ -16,6 +16,8 @@ from hrm.model import forward
 from tests.hrm_tests import models, oracle
 from tests.hrm_tests.models import random_batch, random_weights
 
+pytestmark = pytest.mark.unoptimised
+
 CONFIG = models.config(num_puzzle_identifiers=3)
 COUNT = 64
 

@@ -17,6 +17,8 @@ from pallas_kernels.rowwise.tiling import Tiling
 from tests.pallas_kernels_tests.test_fused import norm, swiglu
 from tests.products import GPU, INTERPRETER, compilers_smem, context_of, error, kernels, operand
 
+pytestmark = pytest.mark.unoptimised
+
 WORKLOAD = Workload(12, 512, 256, jnp.float32, l_blocks=4, h_blocks=2, handovers=3)
 
 # Budgets at the thresholds of the norm, whose gradient has four blocks with rows of 2 KiB.

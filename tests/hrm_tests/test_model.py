@@ -13,6 +13,8 @@ from hrm.training.presets import PRESETS
 from tests.hrm_tests import models, oracle
 from tests.hrm_tests.models import CONFIG, by_name, random_batch, random_weights
 
+pytestmark = pytest.mark.unoptimised
+
 apply = jax.jit(hrm.apply, static_argnames=("config", "plan"))
 
 
