@@ -23,6 +23,8 @@ def as_gpu():
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     with contextlib.ExitStack() as stack:
+        for patch in _stand_ins():
+            stack.enter_context(patch)
         copy_out = _with_predicate(gpu_callbacks.copy_smem_to_gmem)
         stack.enter_context(mock.patch.object(gpu_callbacks, "copy_smem_to_gmem", copy_out))
         get = _with_peers(gpu_callbacks)
@@ -38,6 +40,27 @@ def as_gpu():
         yield
         jax.effects_barrier()
     assert not gpu_callbacks.get_races().races_found  # jax 0.11 only prints them.
+
+
+def _stand_ins():
+    """The interpreter has no layouts and no warps, and cannot set an accumulator."""
+    from jax._src.pallas.mosaic_gpu import primitives
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+    from jax._src.state.primitives import ref_set
+
+    from pallas_kernels.hopper import intrinsics
+
+    races = gpu_callbacks.GPURaceDetectionState
+    registers, check = gpu_callbacks.memory.get_memory_space_idx(plgpu.REGS), races.check_write
+
+    def check_write(self, thread, clock, key, *rest, **options):
+        if key.memory_space_id != registers:  # It would take two programs' registers for the same.
+            check(self, thread, clock, key, *rest, **options)
+
+    yield mock.patch.object(races, "check_write", check_write)
+    yield mock.patch.object(intrinsics, "untiled", lambda buffer: buffer)
+    yield mock.patch.object(intrinsics, "any_in_warp", lambda conditions: conditions.any())
+    yield mock.patch.object(primitives, "wgmma_accumulator_store", lambda a, x: ref_set(a, ..., x))
 
 
 def _run_on_accumulator(body):

@@ -1,7 +1,7 @@
 """RoPE, the split into heads and unmasked attention, on the packed QKV and at any length."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,9 @@ from pallas_kernels.transformer import attention_twin, rope_table
 from pallas_kernels.transformer.attention_schedule import (
     HEAD_SIZE,
     STAGES,
-    AttentionSchedule,
-    both_ways,
     is_short,
     padded_length,
+    schedules,
 )
 from pallas_kernels.transformer.needs import LayerShape, Needs, Option
 from pallas_kernels.transformer.plan import LayerKernels
@@ -49,11 +48,7 @@ def attend(
             f"Got heads of {size} features, and a plan that fuses heads of {HEAD_SIZE}. Make the "
             "plan for this model."
         )
-    if qk_eps is not None:
-        q, k, v = jnp.split(qkv.reshape(*qkv.shape[:2], 3 * heads, HEAD_SIZE), 3, axis=2)
-        q, k = attention_twin.norm(q, qk_eps), attention_twin.norm(k, qk_eps)
-        qkv = jnp.concatenate([q, k, v], axis=2).reshape(qkv.shape)
-    return _fused(_FusedAttention(stages, theta, kernels.device.cores), qkv)
+    return _fused(_FusedAttention(stages, theta, qk_eps, kernels.device.cores), qkv)
 
 
 def needs(shape: LayerShape) -> Needs | None:
@@ -62,7 +57,7 @@ def needs(shape: LayerShape) -> Needs | None:
         return None
 
     def option(stages: int) -> Option:
-        smem_bytes = max(schedule.smem_bytes for schedule in both_ways(positions, stages))
+        smem_bytes = max(schedules(positions, stages, way)[0].smem_bytes for way in (False, True))
         return Option(stages, f"{stages}-stage rings", smem_bytes)
 
     size, state = shape.hidden / shape.heads, 2 * shape.rows * shape.hidden
@@ -76,6 +71,7 @@ def needs(shape: LayerShape) -> Needs | None:
 class _FusedAttention(NamedTuple):
     stages: int
     theta: float | None
+    eps: float | None
     cores: int
 
 
@@ -84,25 +80,25 @@ def _run(
     op: _FusedAttention,
     outputs: tuple[jax.ShapeDtypeStruct, ...],
     qkv: jax.Array,
-    *rest: jax.Array | None,
+    *rest: jax.Array,
 ) -> list[jax.Array]:
     """Launches the forward kernel or, given the `rest` of its inputs, the backward one."""
     # Imported here, because Pallas takes a second to import.
     from pallas_kernels.hopper import launch
-    from pallas_kernels.transformer import attention_kernels, attention_pipeline
+    from pallas_kernels.transformer import attention_long, attention_short
 
     batch, heads, padded = _per_row(qkv).shape
-    schedule = AttentionSchedule(qkv.shape[1], op.stages, is_backward=bool(rest))
-    items = attention_pipeline.count_work_items(schedule, batch, heads)
-    kernel = attention_kernels.backward if rest else attention_kernels.forward
+    ways = schedules(qkv.shape[1], op.stages, is_backward=bool(rest))
+    schedule = min(ways, key=lambda way: way.cost(batch * heads, op.cores))
+    kernels: Any = attention_short if is_short(qkv.shape[1]) else attention_long
     results = launch.run(
         "flyte_attention_backward" if rest else "flyte_attention",
-        functools.partial(kernel, schedule),
+        functools.partial(kernels.backward if rest else kernels.forward, schedule, op.eps),
         inputs=(qkv, op.theta and jnp.asarray(rope_table.in_strips(padded, op.theta)), *rest),
         outputs=outputs,
-        scratch=attention_pipeline.AttentionScratch.types(schedule),
-        programs=launch.fewest_programs(items, op.cores),
-        warpgroups=schedule.consumers + 2,
+        scratch=kernels.Scratch.types(schedule),
+        programs=launch.fewest_programs(schedule.count_work_items(batch * heads), op.cores),
+        warpgroups=schedule.warpgroups,
     )
     return platforms.vary_alike(results, like=[qkv])
 
@@ -124,19 +120,19 @@ def _fused(op: _FusedAttention, qkv: jax.Array) -> jax.Array:
 
 
 def _forward(op: _FusedAttention, qkv: jax.Array) -> tuple[jax.Array, _Saved]:
-    out, log_totals = _run(op, (_packed(qkv, 1), _per_row(qkv)), qkv)
-    return out, (qkv, log_totals, None if is_short(qkv.shape[1]) else out)
+    out, offsets = _run(op, (_packed(qkv, 1), _per_row(qkv)), qkv)
+    return out, (qkv, offsets, None if is_short(qkv.shape[1]) else out)
 
 
 def _backward(op: _FusedAttention, saved: _Saved, g: jax.Array) -> tuple[jax.Array, ...]:
-    qkv, log_totals, out = saved
-    alongs = None if out is None else _sum_along(g, out, log_totals.shape[2])
-    return tuple(_run(op, (_packed(qkv, 3),), qkv, g, log_totals, alongs))
+    qkv, offsets, out = saved
+    centres = [] if out is None else [_sum_centre(g, out, offsets.shape[2])]
+    return tuple(_run(op, (_packed(qkv, 3),), qkv, g, offsets, *centres))
 
 
-def _sum_along(g: jax.Array, out: jax.Array, padded: int) -> jax.Array:
+def _sum_centre(g: jax.Array, out: jax.Array, padded: int) -> jax.Array:
     terms = (g.astype(jnp.float32) * out.astype(jnp.float32)).reshape(*g.shape[:2], -1, HEAD_SIZE)
-    return jnp.pad(terms.sum(axis=3).swapaxes(1, 2), [(0, 0), (0, 0), (0, padded - g.shape[1])])
+    return jnp.pad(-terms.sum(axis=3).swapaxes(1, 2), [(0, 0), (0, 0), (0, padded - g.shape[1])])
 
 
 _fused.defvjp(_forward, _backward)

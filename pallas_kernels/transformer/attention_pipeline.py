@@ -1,9 +1,8 @@
-"""The pipeline that attention and its gradient share. It has the roles and the rings of the GEMM.
+"""The pipeline of attention and its gradient for long heads. It has the roles of the GEMM.
 
-The producer copies heads straight out of packed arrays. The converter rotates the first of the two
-streamed blocks, and lays both out for `wgmma`. Each consumer holds 64 of the own rows in registers,
-and a `Sweep` says what it makes of them. Where there are two teams of consumers, they take
-alternate work items, and so alternate stages of the rings.
+The producer copies heads straight out of packed arrays. The converter prepares the first of the two
+streamed arrays in place. Each consumer holds 64 of the own rows in registers, and a `Sweep` says
+what it makes of them.
 """
 
 import functools
@@ -13,205 +12,191 @@ from typing import NamedTuple, Self
 import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
-import jax.numpy as jnp
 
 from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS
-from pallas_kernels.gemm.hopper.stages import WGMMA
 from pallas_kernels.hopper import launch
-from pallas_kernels.hopper.exchange import WarpgroupExchange
-from pallas_kernels.hopper.ring import Index, Ref, Ring, block_spec, buffer, store_unoptimized
-from pallas_kernels.tiers import Block
-from pallas_kernels.transformer import rope
-from pallas_kernels.transformer.attention_schedule import HEAD_SIZE, AttentionSchedule
+from pallas_kernels.hopper.ring import Index, Ref, Ring, buffer
+from pallas_kernels.transformer import attention_heads
+from pallas_kernels.transformer import attention_tiles as tiles
+from pallas_kernels.transformer.attention_heads import Head, Heads
+from pallas_kernels.transformer.attention_schedule import SPAN, STAGING_BLOCK, LongSchedule
+from pallas_kernels.transformer.attention_tiles import Preparation
 
 
-class Heads(NamedTuple):
-    """The heads that start at number `first` in an array of (batch, positions, heads × size)."""
-
-    array: Ref
-    first: int = 0
-
-
-class WorkItem(NamedTuple):
-    """One sweep for a block of own rows, in a `wave`. `ordinal` counts the program's sweeps."""
-
-    wave: jax.Array
-    ordinal: jax.Array
-    sequence: jax.Array
-    head: jax.Array
-    block: jax.Array
-
-
-class AttentionScratch(NamedTuple):
-    """The SMEM of a program: three rings, a staging buffer for each consumer, and an exchange."""
+class Scratch(NamedTuple):
+    """The SMEM of a program. A stage of the `first` ring is full, and then `prepared`."""
 
     own: Ring
-    streamed: Ring
-    converted: Ring
+    first: Ring
+    prepared: Ref
+    second: Ring
     staging: Ref
-    exchange: WarpgroupExchange | None
 
     @classmethod
-    def types(cls, schedule: AttentionSchedule) -> Self:
+    def types(cls, schedule: LongSchedule) -> Self:
+        ring = functools.partial(Ring.types, consumers=schedule.consumers, by_tma=True)
         return cls(
-            Ring.types(schedule.own_blocks, schedule.stages, schedule.team_size, by_tma=True),
-            Ring.types(schedule.streamed_blocks, schedule.streamed_stages, 1, by_tma=True),
-            Ring.types(
-                schedule.converted_blocks,
-                schedule.streamed_stages,
-                schedule.team_size,
-                by_tma=False,
-            ),
-            buffer(schedule.staging_block, schedule.consumers),
-            WarpgroupExchange.types(schedule.exchange_block, schedule.team_size)
-            if schedule.exchange_block
-            else None,
+            ring(schedule.own_blocks, 1),  # Its rows go to registers at once.
+            ring([schedule.prepared_block], schedule.prepared_stages),
+            plgpu.Barrier(num_barriers=schedule.prepared_stages),
+            ring(schedule.streamed_blocks, schedule.stages),
+            buffer(STAGING_BLOCK, schedule.consumers),
         )
 
+    @property
+    def prepared_ring(self) -> Ring:
+        return self.first._replace(full=self.prepared)
 
-class ConsumerRows(NamedTuple):
-    """One consumer's 64 rows of a work item, with all that it needs to load and store them."""
 
-    schedule: AttentionSchedule
-    scratch: AttentionScratch
-    table: Ref | None
-    consumer: jax.Array
-    item: WorkItem
+class Pass(NamedTuple):
+    """Pass number `index` of a work item, in the program's sweep number `sweep`."""
+
+    schedule: LongSchedule
+    head: Head
+    block: jax.Array
+    sweep: jax.Array
+    index: Index
 
     @property
-    def row(self) -> jax.Array:
-        return launch.divide(self.consumer, self.schedule.team_size)[1] * WGMMA_ROWS
+    def ordinal(self) -> jax.Array:
+        """Counts the program's passes."""
+        return self.sweep * self.schedule.passes + self.index
+
+    def first_step(self, step: Index) -> jax.Array:
+        return self.sweep * self.schedule.steps + step
+
+    def second_step(self, step: Index) -> jax.Array:
+        return self.ordinal * self.schedule.steps + step
+
+
+class Tile(NamedTuple):
+    """One consumer's 64 rows in a pass, with all that it needs to load and store them."""
+
+    scratch: Scratch
+    consumer: jax.Array
+    pass_: Pass
 
     @property
     def position(self) -> jax.Array:
-        return self.item.block * self.schedule.own_rows + self.row
+        return self.pass_.block * self.pass_.schedule.own_rows + self.consumer * WGMMA_ROWS
 
     def own(self) -> list[jax.Array]:
-        """Returns these rows of each own array, (64, head size), the first array's rotated."""
-        angles = rope.load_angles(self.table, self.position)
-        blocks = self.scratch.own.wait(self.item.ordinal)
-        first, *rest = (_load_rows(block, self.row) for block in blocks)
+        """Returns these rows of each own array, (64, head size)."""
+        blocks = self.scratch.own.wait(self.pass_.ordinal)
+        rows = [tiles.load_tile(block.at[0], self.consumer * WGMMA_ROWS) for block in blocks]
         plgpu.commit_smem()  # Orders the loads before TMA refills the stage.
-        self.scratch.own.release(self.item.ordinal)
-        return [rope.rotate(first, angles), *rest]
+        self.scratch.own.release(self.pass_.ordinal)
+        return rows
 
-    def streamed(self, step: Index) -> list[Ref]:
-        """Returns a step's rows of each streamed array, (span, head size), the first's rotated."""
-        blocks = self.scratch.converted.wait(self.item.ordinal * self.schedule.steps + step)
-        return [block.at[0, pl.ds(0, self.schedule.span)] for block in blocks]
+    def wait_first(self, step: Index) -> Ref:
+        """Returns a step's prepared rows of the first streamed array, (span, head size)."""
+        ring, stage = self.scratch.prepared_ring, self._first_stage(step)
 
-    def release(self, step: Index) -> None:
-        self.scratch.converted.release(self.item.ordinal * self.schedule.steps + step)
+        @pl.when(self.pass_.index == 0)
+        def _() -> None:
+            ring.wait(stage)
+
+        return ring.buffers[0].at[stage, 0]
+
+    def release_first(self, step: Index) -> None:
+        is_last = self.pass_.index == self.pass_.schedule.passes - 1
+        pl.when(is_last)(lambda: self.scratch.first.release(self._first_stage(step)))
+
+    def _first_stage(self, step: Index) -> Index:
+        if self.pass_.schedule.keeps:
+            return step
+        return launch.divide(self.pass_.first_step(step), self.scratch.first.stages)[1]
+
+    def wait_second(self, step: Index) -> list[Ref]:
+        """Returns a step's rows of the second streamed array, and the numbers for each row."""
+        return [block.at[0] for block in self.scratch.second.wait(self.pass_.second_step(step))]
+
+    def release_second(self, step: Index) -> None:
+        self.scratch.second.release(self.pass_.second_step(step))
 
     def per_row(self, array: Ref) -> Ref:
-        """Returns the own rows' part of an array of (batch, heads, padded positions)."""
-        return array.at[self.item.sequence, self.item.head, pl.ds(self.position, WGMMA_ROWS)]
+        return self.pass_.head.per_row(array, self.position)
 
-    def per_column(self, array: Ref, step: Index) -> Ref:
-        """Returns a step's part of such an array."""
-        span = self.schedule.span
-        part = pl.ds(_streamed_block(self.schedule, step) * span, span)
-        return array.at[self.item.sequence, self.item.head, part]
-
-    def store(self, out: Heads, rows: jax.Array) -> None:
-        """Stores `rows`, (64, head size), in `out`. TMA drops what is beyond the sequence's end."""
-        staging = self.scratch.staging.at[self.consumer, 0]
-        columns = pl.ds((out.first + self.item.head) * HEAD_SIZE, HEAD_SIZE)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        store_unoptimized(staging, rows.astype(jnp.bfloat16))
-        plgpu.commit_smem()
-        part = self.item.sequence, pl.ds(self.position, WGMMA_ROWS), columns
-        plgpu.copy_smem_to_gmem(staging, out.array.at[part])
+    def store(self, out: Heads, tile: jax.Array) -> None:
+        self.pass_.head.store(out, self.position, tile, self.scratch.staging, self.consumer)
 
 
 class Sweep(NamedTuple):
-    """One run over all streamed rows: what the producer loads, and what a consumer does."""
+    """What the producer loads for a pass, what the converter does, and what a consumer does."""
 
     own: Sequence[Heads]
-    streamed: Sequence[Heads]
-    consume: Callable[[ConsumerRows], None]
+    first: Heads
+    second: Sequence[Heads | Ref]
+    preparation: Preparation
+    consume: Callable[[Tile], None]
 
 
-def count_work_items(schedule: AttentionSchedule, batch: int, heads: int) -> int:
-    return batch * heads * schedule.blocks
-
-
-def run(
-    schedule: AttentionSchedule,
-    heads: int,
-    sweeps: Sequence[Sweep],
-    table: Ref | None,
-    scratch: AttentionScratch,
-) -> None:
+def run(schedule: LongSchedule, sweeps: Sequence[Sweep], scratch: Scratch) -> None:
     """Makes each of `sweeps` over each block of each head."""
-    items = count_work_items(schedule, sweeps[0].own[0].array.shape[0], heads)
-    own_steps = launch.count_waves(items) * len(sweeps)
+    qkv = sweeps[0].first.array
+    heads = attention_heads.count_heads(qkv)
+    items = schedule.count_work_items(qkv.shape[0] * heads)
+    waves = launch.count_waves(items)
 
-    def for_each_sweep(
-        body: Callable[[Sweep, WorkItem], None], first: Index = 0, step: int = 1
-    ) -> None:
-        @pl.loop(first, launch.count_waves(items), step=step)
+    def for_each_pass(body: Callable[[Sweep, Pass], None], passes: int = schedule.passes) -> None:
+        @pl.loop(0, waves)
         def _(wave: jax.Array) -> None:
-            number = launch.tile_index(items, wave, backwards=True)
-            rest, block = launch.divide(number, schedule.blocks)
-            sequence, head = launch.divide(rest, heads)
-            for index, sweep in enumerate(sweeps):
-                body(sweep, WorkItem(wave, wave * len(sweeps) + index, sequence, head, block))
+            item = launch.tile_index(items, wave, backwards=True)
+            rest, start = launch.divide(item * schedule.passes, schedule.blocks)
+            head = Head(*launch.divide(rest, heads))
+
+            def make(which: int, index: Index) -> None:
+                number = wave * len(sweeps) + which
+                body(sweeps[which], Pass(schedule, head, start + index, number, index))
+
+            for which in range(len(sweeps)):
+                one = functools.partial(make, which)
+                one(0) if passes == 1 else pl.loop(0, passes)(one)
 
     def consume(consumer: jax.Array) -> None:
-        rows = functools.partial(ConsumerRows, schedule, scratch, table, consumer)
-        team = launch.divide(consumer, schedule.team_size)[0]
-        for_each_sweep(lambda sweep, item: sweep.consume(rows(item)), team, schedule.teams)
+        for_each_pass(lambda sweep, pass_: sweep.consume(Tile(scratch, consumer, pass_)))
         plgpu.wait_smem_to_gmem(0)
 
     def produce() -> None:
-        for_each_sweep(functools.partial(_produce, schedule, scratch))
-        scratch.own.drain(own_steps)
-        scratch.streamed.drain(own_steps * schedule.steps)
+        for_each_pass(functools.partial(_produce, scratch))
+        made = waves * len(sweeps)
+        scratch.own.drain(made * schedule.passes)
+        scratch.first.drain(made * schedule.steps)
+        scratch.second.drain(made * schedule.passes * schedule.steps)
 
-    convert = functools.partial(_convert, schedule, scratch, table, own_steps * schedule.steps)
+    convert = functools.partial(for_each_pass, functools.partial(_convert, scratch), passes=1)
     launch.specialise(schedule.consumers, consume, [produce, convert], schedule.registers)
 
 
-def _streamed_block(schedule: AttentionSchedule, step: Index) -> Index:
-    """The ragged block comes first, so that no later step needs a mask."""
+def _streamed_block(schedule: LongSchedule, step: Index) -> Index:
+    """The ragged block comes first, so that all later steps are alike."""
     return schedule.steps - 1 - step
 
 
-def _produce(
-    schedule: AttentionSchedule, scratch: AttentionScratch, sweep: Sweep, item: WorkItem
-) -> None:
-    def fetch(ring: Ring, step: Index, sources: Sequence[Heads], block: Block, i: Index) -> None:
-        specs = [
-            block_spec(block, lambda first=first: (item.sequence, i, first + item.head))
-            for _, first in sources
-        ]
-        ring.fetch(step, [source.array for source in sources], specs)
-
-    fetch(scratch.own, item.ordinal, sweep.own, schedule.own_blocks[0], item.block)
+def _produce(scratch: Scratch, sweep: Sweep, pass_: Pass) -> None:
+    schedule, fetch = pass_.schedule, pass_.head.fetch
+    fetch(scratch.own, pass_.ordinal, sweep.own, schedule.own_blocks, pass_.block)
 
     @pl.loop(0, schedule.steps)
     def _(step: jax.Array) -> None:
-        block, i = schedule.streamed_blocks[0], _streamed_block(schedule, step)
-        fetch(scratch.streamed, item.ordinal * schedule.steps + step, sweep.streamed, block, i)
+        i = _streamed_block(schedule, step)
+
+        @pl.when(pass_.index == 0)
+        def _() -> None:
+            fetch(
+                scratch.first, pass_.first_step(step), [sweep.first], [schedule.prepared_block], i
+            )
+
+        fetch(scratch.second, pass_.second_step(step), sweep.second, schedule.streamed_blocks, i)
 
 
-def _convert(
-    schedule: AttentionSchedule, scratch: AttentionScratch, table: Ref | None, steps: jax.Array
-) -> None:
-    @pl.loop(0, steps)
+def _convert(scratch: Scratch, sweep: Sweep, pass_: Pass) -> None:
+    schedule, preparation = pass_.schedule, sweep.preparation
+
+    @pl.loop(0, schedule.steps)
     def _(step: jax.Array) -> None:
-        start = _streamed_block(schedule, launch.divide(step, schedule.steps)[1]) * schedule.span
-        loaded, converted = scratch.streamed.wait(step), scratch.converted.acquire(step)
-        for row in range(0, schedule.span, WGMMA_ROWS):
-            angles = rope.load_angles(table, start + row)
-            for source, out, rotation in zip(loaded, converted, (angles, None), strict=True):
-                out[0, pl.ds(row, WGMMA_ROWS)] = rope.rotate(_load_rows(source, row), rotation)
-        scratch.converted.commit(step)
-        scratch.streamed.release(step)
-
-    scratch.converted.drain(steps)
-
-
-def _load_rows(block: Ref, row: Index) -> jax.Array:
-    return plgpu.load(block.at[0, pl.ds(row, WGMMA_ROWS)], layout=WGMMA)
+        angles = preparation.load_angles(_streamed_block(schedule, step) * SPAN)
+        (block,) = scratch.first.wait(pass_.first_step(step))
+        if preparation.changes_rows:
+            block[0] = preparation.apply(tiles.load_tile(block.at[0], 0), angles)[0]
+        scratch.prepared_ring.commit(pass_.first_step(step))

@@ -1,7 +1,7 @@
 """How attention is cut into blocks, and what those take on chip.
 
-A work item is a block of rows of one head of one sequence: its *own* rows, which consumers hold in
-registers. The rows that they are multiplied with are *streamed* through SMEM, step by step.
+A consumer works on a tile of 64 rows of one head: its *own* rows. A short head lies in SMEM whole.
+Of a long one, the rows that the own ones are multiplied with are *streamed*, step by step.
 """
 
 import dataclasses
@@ -11,119 +11,202 @@ import numpy as np
 from pallas_kernels import tiers
 from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS
 from pallas_kernels.gemm.problem import BFLOAT16
-from pallas_kernels.tiers import Block, cdiv, round_up
+from pallas_kernels.tiers import Block, cdiv
 
 HEAD_SIZE = 64  # A head's row is then one swizzled strip.
-STAGES = 2, 1  # The preferred number, and the smaller one.
+SPAN = 64  # The streamed rows in one step. Registers cannot hold the scores of more.
+STAGES = 4, 2, 1  # The preferred number, and the smaller ones.
 
-_STRIP = 32  # `wgmma` contracts over whole strips, and 82 positions waste less of 96 than of 128.
+_LONGEST_SHORT = 128  # Registers can hold the scores of so many keys.
+_LONGEST_KEPT = 1024  # SMEM can hold so many rows beside the rings.
+_COST_OF_NOT_KEEPING = 1.15  # Measured at 901 positions.
+_FLOAT32 = np.dtype(np.float32)
+
+
+def _rows(rows: int) -> Block:
+    return Block((rows, HEAD_SIZE), BFLOAT16, HEAD_SIZE, swizzled=True, tiled=True)
+
+
+STAGING_BLOCK = _rows(WGMMA_ROWS)  # A consumer's staging buffer, from which TMA stores its result.
 
 
 @dataclasses.dataclass(frozen=True)
-class AttentionSchedule:
-    """The forward or the backward kernel for sequences of one length, with `stages` in a ring."""
+class ShortSchedule:
+    """The forward or the backward kernel for heads that fit in one stage of a ring."""
 
     positions: int
-    stages: int
+    max_stages: int
     is_backward: bool
 
     @property
+    def tiles(self) -> int:
+        return cdiv(self.positions, WGMMA_ROWS)
+
+    @property
+    def padded_length(self) -> int:
+        return self.tiles * WGMMA_ROWS
+
+    @property
+    def stages(self) -> int:
+        """SMEM has no room for a fourth stage that also holds the output's gradient."""
+        return min(self.max_stages, 3) if self.is_backward else self.max_stages
+
+    @property
     def team_size(self) -> int:
-        """Consumers that share a work item. A third spreads the cost of streaming a long one."""
-        return 2 if self.is_backward or self.positions <= 2 * WGMMA_ROWS else 3
+        """Consumers that share a head. The gradient has one for queries and one for keys a tile."""
+        return 2 * self.tiles if self.is_backward else self.tiles
 
     @property
     def teams(self) -> int:
-        """Work items in hand at once. One of a single step is mostly waits, which a second fills.
+        """Heads in hand at once. A head is mostly waits, which a second one fills.
 
-        A team must meet every phase of its barriers, so each has stages of its own in the rings.
+        A team must meet every phase of its barriers, so each has stages of its own in the ring.
         """
-        return 2 if self.steps == 1 and self.stages % 2 == 0 and not self.is_backward else 1
+        return 2 if self.stages % 2 == 0 and not self.is_backward else 1
 
     @property
     def consumers(self) -> int:
         return self.teams * self.team_size
 
     @property
-    def registers(self) -> tuple[int, int, int]:
-        """For a thread of a consumer, of the producer and of the converter."""
-        return {2: 208, 3: 128, 4: 96}[self.consumers], 24, 72
+    def warpgroups(self) -> int:
+        return self.consumers + 1
 
     @property
-    def own_rows(self) -> int:
-        return self.team_size * WGMMA_ROWS
+    def registers(self) -> tuple[int, int] | None:
+        """For a thread of a consumer and of the producer. Fewer consumers start with enough."""
+        return (112, 32) if self.consumers == 4 else None
 
     @property
-    def blocks(self) -> int:
-        """The blocks of own rows in a sequence."""
-        return cdiv(self.positions, self.own_rows)
-
-    @property
-    def span(self) -> int:
-        """The streamed rows in one step."""
-        return round_up(self.positions, _STRIP) if is_short(self.positions) else 64
-
-    @property
-    def steps(self) -> int:
-        return cdiv(self.positions, self.span)
-
-    @property
-    def streamed_stages(self) -> int:
-        """The stages of each ring of streamed rows, which holds 128 rows for each of `stages`."""
-        return self.stages * 128 // self.streamed_blocks[0].shape[0]
-
-    @property
-    def own_blocks(self) -> list[Block]:
-        return [_as_loaded(self.own_rows)] * (2 if self.is_backward else 1)
-
-    @property
-    def streamed_blocks(self) -> list[Block]:
-        return [_as_loaded(round_up(self.span, WGMMA_ROWS))] * 2
-
-    @property
-    def converted_blocks(self) -> list[Block]:
-        """The streamed blocks in tiles, which TMA can make only of a multiple of eight rows."""
-        return [dataclasses.replace(b, strip=_STRIP, tiled=True) for b in self.streamed_blocks]
-
-    @property
-    def staging_block(self) -> Block:
-        """A consumer's staging buffer, from which TMA stores its result."""
-        return _as_loaded(WGMMA_ROWS)
+    def blocks(self) -> list[Block]:
+        """A stage: the queries, the keys, the values and, going backward, the output's gradient."""
+        return [_rows(self.padded_length)] * (4 if self.is_backward else 3)
 
     @property
     def exchange_block(self) -> Block | None:
-        """If one step holds all keys, the gradient's first sweep hands its second a sum a row."""
-        if not (self.is_backward and is_short(self.positions)):
-            return None
-        return Block((2, self.own_rows), np.dtype(np.float32), self.own_rows)
+        """In which the gradient's queries hand its keys a sum a row."""
+        length = self.padded_length
+        return Block((2, length), _FLOAT32, length) if self.is_backward else None
 
     @property
     def smem_bytes(self) -> int:
-        buffers = [(self.stages, block) for block in self.own_blocks]
-        buffers += [
-            (self.streamed_stages, block) for block in self.streamed_blocks + self.converted_blocks
-        ]
-        buffers += [(self.consumers, self.staging_block)]
+        buffers = [(self.stages, block) for block in self.blocks]
         exchanges = [(1, self.exchange_block)] if self.exchange_block else []
-        return tiers.footprint(
-            buffers + exchanges, 2 * self.stages + 4 * self.streamed_stages + len(exchanges)
-        )
+        barriers = 3 * self.stages + len(exchanges)
+        return tiers.footprint([*buffers, (self.consumers, STAGING_BLOCK), *exchanges], barriers)
+
+    def count_work_items(self, heads: int) -> int:
+        return heads
+
+    def cost(self, heads: int, cores: int) -> float:
+        return cdiv(heads, cores)
+
+
+@dataclasses.dataclass(frozen=True)
+class LongSchedule:
+    """The forward or the backward kernel for longer heads.
+
+    A *pass* takes a block of own rows, a tile for each consumer, through all streamed rows. The
+    first of the two streamed arrays has to be normed and rotated. If the schedule `keeps` that one
+    in SMEM, a work item is all passes of a head, and it is prepared once. If not, it is one pass.
+    """
+
+    positions: int
+    stages: int
+    is_backward: bool
+    keeps: bool
+
+    @property
+    def consumers(self) -> int:
+        """The gradient needs the registers of the third."""
+        return 2 if self.is_backward else 3
+
+    @property
+    def warpgroups(self) -> int:
+        return self.consumers + 2
+
+    @property
+    def registers(self) -> tuple[int, int, int]:
+        """For a thread of a consumer, of the producer and of the converter."""
+        return 208 if self.is_backward else 128, 24, 72
+
+    @property
+    def own_rows(self) -> int:
+        return self.consumers * WGMMA_ROWS
+
+    @property
+    def blocks(self) -> int:
+        """The blocks of own rows in a head."""
+        return cdiv(self.positions, self.own_rows)
+
+    @property
+    def padded_length(self) -> int:
+        return self.blocks * self.own_rows
+
+    @property
+    def passes(self) -> int:
+        """In a work item."""
+        return self.blocks if self.keeps else 1
+
+    @property
+    def steps(self) -> int:
+        return cdiv(self.positions, SPAN)
+
+    @property
+    def ragged_rows(self) -> int:
+        """The rows in the last block of streamed ones."""
+        return self.positions - (self.steps - 1) * SPAN
+
+    @property
+    def own_blocks(self) -> list[Block]:
+        return [_rows(self.own_rows)] * (2 if self.is_backward else 1)
+
+    @property
+    def prepared_block(self) -> Block:
+        return _rows(SPAN)
+
+    @property
+    def prepared_stages(self) -> int:
+        return self.steps if self.keeps else self.stages
+
+    @property
+    def streamed_blocks(self) -> list[Block]:
+        """The second streamed array's and, going backward, two numbers for each of its rows."""
+        numbers = Block((1, SPAN), _FLOAT32, SPAN)
+        return [_rows(SPAN), *[numbers] * (2 if self.is_backward else 0)]
+
+    @property
+    def smem_bytes(self) -> int:
+        buffers = [(1, block) for block in self.own_blocks]
+        buffers += [(self.stages, block) for block in self.streamed_blocks]
+        buffers += [(self.prepared_stages, self.prepared_block), (self.consumers, STAGING_BLOCK)]
+        return tiers.footprint(buffers, 2 + 3 * self.prepared_stages + 2 * self.stages)
+
+    def count_work_items(self, heads: int) -> int:
+        return heads * self.blocks // self.passes
+
+    def cost(self, heads: int, cores: int) -> float:
+        """Returns the time in passes. Keeping makes them faster, but few heads leave cores idle."""
+        waves = cdiv(self.count_work_items(heads), cores)
+        return waves * (self.passes if self.keeps else _COST_OF_NOT_KEEPING)
+
+
+AttentionSchedule = ShortSchedule | LongSchedule
+
+
+def schedules(positions: int, stages: int, is_backward: bool) -> list[AttentionSchedule]:
+    """Returns the ways to launch a kernel with so many stages. The first takes the most SMEM."""
+    if is_short(positions):
+        return [ShortSchedule(positions, stages, is_backward)]
+    can_keep = stages == STAGES[0] and positions <= _LONGEST_KEPT
+    keeps = [True, False] if can_keep else [False]
+    return [LongSchedule(positions, stages, is_backward, each) for each in keeps]
 
 
 def is_short(positions: int) -> bool:
-    """Returns whether registers can hold the scores of all keys, so that one step takes them."""
-    return positions <= 96
-
-
-def both_ways(positions: int, stages: int) -> list[AttentionSchedule]:
-    """Returns the schedules of the forward and of the backward kernel."""
-    return [AttentionSchedule(positions, stages, is_backward) for is_backward in (False, True)]
+    return positions <= _LONGEST_SHORT
 
 
 def padded_length(positions: int) -> int:
-    """Returns the rows that either kernel touches in an array which does not go through TMA."""
-    return max(round_up(positions, each.own_rows) for each in both_ways(positions, 1))
-
-
-def _as_loaded(rows: int) -> Block:
-    return Block((rows, HEAD_SIZE), BFLOAT16, HEAD_SIZE, swizzled=True)
+    """Returns the rows that either kernel touches in an array of a number for each query."""
+    return max(schedules(positions, 1, way)[0].padded_length for way in (False, True))

@@ -24,7 +24,7 @@ def attend(
     batch, positions, width = qkv.shape
     q, k, v = jnp.split(qkv.reshape(batch, positions, 3 * heads, width // (3 * heads)), 3, axis=2)
     if qk_eps is not None:
-        q, k = norm(q, qk_eps), norm(k, qk_eps)
+        q, k = _norm(q, qk_eps), _norm(k, qk_eps)
     if theta:
         q, k = _rotate(q, theta), _rotate(k, theta)
     problem = jax.ShapeDtypeStruct(q.shape, q.dtype)
@@ -32,7 +32,7 @@ def attend(
     return choice.run(problem, q, k, v).reshape(batch, positions, width // 3)
 
 
-def norm(x: jax.Array, eps: float) -> jax.Array:
+def _norm(x: jax.Array, eps: float) -> jax.Array:
     """Divides each head by its root mean square."""
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)).astype(x.dtype)

@@ -30,10 +30,10 @@ def load_angles(table: Ref | None, position: Index) -> Angles | None:
 
 
 def rotate(x: jax.Array, angles: Angles | None, back: bool = False) -> jax.Array:
-    """Returns `x`, (64, head size), rotated by `angles`, or by their opposites if `back`."""
+    """Returns a float32 `x`, (64, head size), rotated by `angles`, or `back` by them."""
     if angles is None:
         return x
     cos, sin = (part.astype(jnp.float32) for part in angles)
     sin = -sin if back else sin
-    a, b = x[:, :_HALF].astype(jnp.float32), x[:, _HALF:].astype(jnp.float32)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=1).astype(x.dtype)
+    a, b = x[:, :_HALF], x[:, _HALF:]
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=1)

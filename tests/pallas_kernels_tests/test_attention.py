@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from pallas_kernels import transformer
-from pallas_kernels.transformer.attention_schedule import AttentionSchedule
+from pallas_kernels.transformer.attention_schedule import schedules
 from tests.pallas_kernels_tests.test_block import (
     EPS,
+    SLOW_INTERPRETER,
     TOLERANCE,
     TWIN,
     both_ways,
@@ -58,12 +59,20 @@ def attended(theta, eps, g, qkv):
 @pytest.mark.parametrize(
     ("backend", "batch", "positions", "heads", "theta", "eps", "stages"),
     on(TWIN, (2, 9, 2, 100.0, None, None), (2, 9, 2, 100.0, EPS, None))
-    + on(INTERPRETER, (1, 82, 3, 100.0, EPS, 2), (1, 130, 1, None, None, 1))
+    + on(INTERPRETER, (1, 82, 3, 100.0, EPS, 4), (1, 130, 1, None, None, 1))
+    + on(SLOW_INTERPRETER, (1, 200, 3, 100.0, EPS, 4))
     + on(
         GPU,
-        *[(3, positions, 2, 1e4, None, 2) for positions in (2, 17, 64, 82, 96, 97, 128, 256, 901)],
-        (5, 82, 8, None, EPS, 1),
-        (2, 300, 1, 100.0, EPS, 1),
+        (9, 82, 4, None, EPS, 4),
+        (3, 901, 2, 1e4, None, 4),
+        (5, 97, 2, 1e4, None, 4),
+        (3, 916, 2, 1e4, EPS, 4),
+        (5, 17, 3, 1e4, EPS, 4),
+        (2, 300, 1, None, EPS, 1),
+        (5, 82, 3, None, None, 1),
+        (3, 128, 3, 1e4, EPS, 2),
+        (3, 256, 1, None, None, 2),
+        *[(3, positions, 2, 1e4, None, 4) for positions in (2, 64, 82, 96, 129, 1030)],
     ),
 )
 def test_attention(backend, batch, positions, heads, theta, eps, stages):
@@ -72,21 +81,37 @@ def test_attention(backend, batch, positions, heads, theta, eps, stages):
     check(backend, function, functools.partial(attended, theta, eps), [qkv], 64 * heads)
 
 
-@pytest.mark.parametrize("backend", [GPU, INTERPRETER])
-def test_scores_far_below_those_of_the_padding_stay_finite(backend):
-    values = operand((1, 5, 192), "bfloat16")[1]
-    values[..., :64], values[..., 64:128] = 4, -4  # Every score is −128, and the padding's is 0.
-    g, g_values = operand((1, 5, 64), "bfloat16")
+def check_scores(backend, values):
+    qkv, values = stored(values, "bfloat16")
+    g, g_values = operand((*qkv.shape[:2], 64), "bfloat16")
     with context_of(backend):
-        result, _, gradient = both_ways(attention(backend, 2, 1))(g, stored(values, "bfloat16")[0])
+        result, _, gradient = both_ways(attention(backend, 4, 1))(g, qkv)
     exact, exact_gradient = attended(None, None, g_values, values)
     assert error(result, exact) < TOLERANCE
-    assert error(gradient, exact_gradient) < 3 * TOLERANCE  # The keys' sum cancels, at size 4.
+    assert error(gradient, exact_gradient) < 3 * TOLERANCE  # The sum over large keys cancels.
+
+
+@pytest.mark.parametrize(("backend", "positions"), on(GPU, (5,), (133,)) + on(INTERPRETER, (5,)))
+def test_scores_far_below_those_of_the_padding_stay_finite(backend, positions):
+    values = operand((1, positions, 192), "bfloat16")[1]
+    values[..., :64], values[..., 64:128] = 4, -4  # Every score is −128, and the padding's is 0.
+    check_scores(backend, values)
+
+
+@pytest.mark.parametrize(
+    ("backend", "positions"), on(GPU, (82,), (300,)) + on(SLOW_INTERPRETER, (130,))
+)
+def test_scores_that_rise_beyond_the_range_of_float32_are_rescaled(backend, positions):
+    """The long kernel starts at the last keys. From there, a third of the rows rise by 200."""
+    values = operand((1, positions, 192), "bfloat16")[1]
+    values[0, :, 0] = 16 * (np.arange(positions) % 3 == 0)
+    values[0, :, 64] = 25 * (4 - np.arange(positions) * 5 // positions)
+    check_scores(backend, values)
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize(("positions", "stages"), [(82, 2), (901, 1)])
+@pytest.mark.parametrize(("positions", "stages"), [(82, 4), (901, 4)])
 def test_attention_lowers_with_the_predicted_smem(positions, stages):
     gradient = jax.grad(lambda qkv: attention("gpu", stages, 2, 1e4)(qkv).sum())
-    predicted = [AttentionSchedule(positions, stages, back).smem_bytes for back in (False, True)]
+    predicted = [schedules(positions, stages, back)[0].smem_bytes for back in (False, True)]
     assert compilers_smem(gradient, jnp.ones((2, positions, 384), jnp.bfloat16)) == predicted
