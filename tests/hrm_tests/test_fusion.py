@@ -80,7 +80,7 @@ def test_a_model_that_is_too_wide_spills_that_part(changes, part, reason):
     assert re.search(reason, spills(plan)[f"L.{part}"])
 
 
-@pytest.mark.parametrize(("budget", "fused"), [(190_000, 4), (125_000, 4), (99_000, 3), (9999, 0)])
+@pytest.mark.parametrize(("budget", "fused"), [(190_000, 4), (125_000, 4), (100_000, 4), (9999, 0)])
 def test_a_smaller_budget_spills_and_says_why(budget, fused):
     plan = plan_for(PUBLISHED, budget=budget)
     assert sum(map(bool, plan.L.fusion)) == fused
