@@ -49,6 +49,17 @@ def contenders(case: Case) -> dict[str, Contender]:
     return field
 
 
+def led_by(implementation: str) -> Field:
+    """Returns the usual contenders, after `fj.matmul` with that `implementation`."""
+
+    @functools.cache
+    def field(case: Case) -> dict[str, Contender]:
+        named = ours(case, implementation=implementation)
+        return {f"fj.matmul, {implementation}": named} | contenders(case)
+
+    return field
+
+
 def compile_all(cases: Sequence[Case], field: Field = contenders) -> None:
     """Compiles ahead and in parallel, because XLA tunes each of its products for seconds."""
     jobs: list[Any] = [(_compile_helpers, case, field) for case in dict.fromkeys(cases)]

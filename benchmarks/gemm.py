@@ -1,6 +1,7 @@
 """Times `fj.matmul` beside XLA's products of the same values.
 
 python -m benchmarks.gemm --cases=4096x4096x4096,16x8192x8192:float32@flyte24.T
+python -m benchmarks.gemm --cases=few_rows --implementation=mosaic_gpu_mma
 python -m benchmarks.gemm --weights=model.safetensors --tensors='h.0.*' --rows=16,1024
 """
 
@@ -11,13 +12,14 @@ import jax
 from absl import app, flags
 
 from benchmarks import report, suites, weights
-from benchmarks.compare import compare, compile_all
+from benchmarks.compare import compare, compile_all, contenders, led_by
 from flyte_jax._tuner.cases import Case
 
 _CASES = flags.DEFINE_list("cases", None, suites.CASES_HELP)
 _WEIGHTS = flags.DEFINE_string("weights", None, "Multiply by this safetensors file's matrices.")
 _TENSORS = flags.DEFINE_string("tensors", "*", "Take the --weights that match this shell pattern.")
 _ROWS = flags.DEFINE_list("rows", "16,1024", "Multiply the --weights by this many rows.")
+_IMPLEMENTATION = flags.DEFINE_string("implementation", None, "Time this one too, and first.")
 _OUT = flags.DEFINE_string("out", None, "Write the results to this JSON file.")
 
 
@@ -39,14 +41,15 @@ def main(argv: Sequence[str]) -> None:
     with report.one_line_errors(argv, _OUT.value):
         jobs = _jobs()
         print(f"Compiling {len(jobs)} products for {report.machine()['device']}.", file=sys.stderr)
-        compile_all([case for case, _ in jobs])
+        field = contenders if _IMPLEMENTATION.value is None else led_by(_IMPLEMENTATION.value)
+        compile_all([case for case, _ in jobs], field)
         rows: list[report.Row] = []
         for case, tensor in jobs:
             if tensor is None:
-                rows += compare(case)
+                rows += compare(case, field)
             else:
                 weight = weights.read(str(_WEIGHTS.value), tensor)
-                rows += ({"tensor": tensor, **row} for row in compare(case, weight=weight))
+                rows += ({"tensor": tensor, **row} for row in compare(case, field, weight))
         report.publish(rows, _OUT.value)
 
 

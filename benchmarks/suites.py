@@ -41,6 +41,10 @@ SUITES = {
         "16384x16384x1:flyte40@float64",
         *(f"8192x8192x8192:flyte{bits}@flyte{bits}" for bits in (40, 48, 56)),
     ],
+    # Those that `--implementation=mosaic_gpu_mma` is for.
+    "few_rows": [
+        f"{m}x8192x8192:float32@flyte24{order}" for m in (1, 16, 64, 128) for order in ("", ".T")
+    ],
     "cpu": [f"{m}x4096x4096:float32@flyte24" for m in (1, 16, 512)],
     # Layers of public models, kept out of the table in order to judge the heuristic.
     "layers": [

@@ -28,10 +28,12 @@ def model(tmp_path):
 
 
 def test_it_runs_on_the_matrices_of_a_model(model, tmp_path):
-    run = benchmark("gemm", f"--weights={model}", "--rows=32", f"--out={tmp_path}/new/out.json")
+    options = "--rows=32", "--implementation=xla", f"--out={tmp_path}/new/out.json"
+    run = benchmark("gemm", f"--weights={model}", *options)
     assert run.returncode == 0, run.stderr
     results = json.loads((tmp_path / "new" / "out.json").read_text())
     assert results["jax"] == jax.__version__
+    assert results["rows"][0]["contender"] == "fj.matmul, xla"
     ours = [row for row in results["rows"] if row["contender"] == "fj.matmul"]
     assert [row["case"] for row in ours] == [
         "32x48x80:float32@flyte24",
