@@ -15,7 +15,7 @@ from jax import lax
 from pallas_kernels import hardware, platforms
 from pallas_kernels.hardware import Device
 
-Implementation = Literal["mosaic_gpu", "mosaic_tpu", "xla"]
+Implementation = Literal["mosaic_gpu", "mosaic_gpu_mma", "mosaic_tpu", "xla"]
 Objection = Callable[[Any, Device], str | None]  # From a problem and a device to a reason, or None.
 
 _MOSAIC_GPU_JAX = (0, 11, 2)
@@ -103,13 +103,14 @@ def choose(backends: Sequence[Backend], problem: Any, device: Device, named: str
     if named is not None:
         return _named(kernels, problem, device, named)
     objections = []
-    # Where none can run, the reason that matters is that of the device's own platform.
-    for backend in sorted(kernels, key=lambda backend: not _is_for(backend, device)):
+    # Where none can run, the reasons that matter are those of the device's own platform.
+    for backend in [backend for backend in kernels if _is_for(backend, device)] or kernels[:1]:
         objection = _obstacle(backend, problem, device) or backend.drawback(problem, device)
         if not objection:
             return Choice(backend, device, f"{backend.name} is the fastest on {device.name}.", xla)
         objections.append(objection)
-    return Choice(xla, device, f"XLA runs because {objections[0]}.")
+    reasons = ", and because ".join(dict.fromkeys(objections))
+    return Choice(xla, device, f"XLA runs because {reasons}.")
 
 
 def check_implementation(implementation: str | None) -> None:
@@ -152,12 +153,21 @@ def _wrong_platform(target: Target, platform: str) -> str:
     return f"the kernels need {target.description}, and this is for {platform}"
 
 
-def _not_hopper(device: Device) -> str | None:
+def _old_jax() -> str | None:
     if jax.__version_info__ < _MOSAIC_GPU_JAX:
         return f"the kernels need jax 0.11.2 or newer, and this is {jax.__version__}"
-    if device.capability != (9, 0):  # Neither older nor newer GPUs have `wgmma`.
-        return f"the kernels need a Hopper GPU (compute capability 9.0), and this is {device.name}"
     return None
+
+
+def _not_hopper(device: Device) -> str | None:
+    other = f"the kernels need a Hopper GPU (compute capability 9.0), and this is {device.name}"
+    # Neither older nor newer GPUs have `wgmma`.
+    return _old_jax() or (other if device.capability != (9, 0) else None)
+
+
+def _before_ampere(device: Device) -> str | None:
+    older = f"the mma kernel needs compute capability 8.0 or later, and this is {device.name}"
+    return _old_jax() or (older if device.capability < hardware.AMPERE else None)
 
 
 def _not_tpu(device: Device) -> str | None:
@@ -171,4 +181,5 @@ def untimed(problem: Any, device: Device) -> str:
 
 
 HOPPER = Target("a Hopper GPU", hardware.H100, _not_hopper)
+AMPERE = Target("an NVIDIA GPU from Ampere on", hardware.H100, _before_ampere)
 TPU = Target("a TPU", Device("tpu", "TPU"), _not_tpu)

@@ -11,16 +11,19 @@ Capability = tuple[int, int]
 # A mesh describes a GPU by its name alone. The first pattern that matches gives its capability.
 _CAPABILITIES: dict[str, Capability] = {
     r"G?H(100|200|800|20)": (9, 0),
-    r"G?B[123]00": (10, 0),
+    r"G?B[12]00": (10, 0),
+    r"G?B300": (10, 3),
     r"RTX 50[5-9]0|Blackwell": (12, 0),
     r"L4|L40S?|RTX 40[5-9]0|Ada": (8, 9),
     r"A(100|800|30)": (8, 0),
-    r"A(2|10G?|16|40|[2456]000)|RTX 30[5-9]0": (8, 6),
+    r"A(2|10G?|16|40|[2456]000|[45]500)|RTX 30[5-9]0": (8, 6),
     r"T4|RTX 20[6-8]0": (7, 5),
     r"V100S?": (7, 0),
 }
-_SMEM_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}
-_L2_MIB = {(8, 0): 40, (9, 0): 50, (10, 0): 126}
+# Of the data-centre chips. The others differ from card to card in L2, and have the least SMEM.
+_SMEM_KIB = {(8, 0): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
+_L2_MIB = {(8, 0): 40, (9, 0): 50, (10, 0): 126, (10, 3): 126}
+AMPERE: Capability = (8, 0)
 _H100_CORES = 132
 
 
@@ -42,13 +45,18 @@ class Device:
 
     @property
     def smem_bytes(self) -> int:
-        """The most SMEM that one program can have. Every NVIDIA GPU has at least 48 KiB."""
-        return _SMEM_KIB.get(self.capability, 48) * 2**10
+        """The most SMEM that one program can have, or the least of its generation if unknown."""
+        return _SMEM_KIB.get(self.capability, 99 if self.capability >= AMPERE else 48) * 2**10
 
     @property
     def l2_bytes(self) -> int:
         """The size of the L2 cache, or a low estimate where cards of one capability differ."""
         return _L2_MIB.get(self.capability, 4) * 2**20
+
+    @property
+    def lacks_bfloat16(self) -> bool:
+        """Whether it is known to be a GPU from before Ampere, with no bfloat16 tensor cores."""
+        return (0, 0) < self.capability < AMPERE
 
     @property
     def has_fast_float64(self) -> bool:

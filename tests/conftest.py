@@ -50,8 +50,10 @@ def pytest_collection_finish(session):
 
 
 def pytest_runtest_setup(item):
-    gpu = hardware.target() if item.get_closest_marker("gpu") else hardware.H100
+    marker = item.get_closest_marker("gpu")
+    gpu = hardware.target() if marker else hardware.H100
+    target = marker.args[0] if marker and marker.args else dispatch.HOPPER
     needs_kernels = any(map(item.get_closest_marker, ("gpu", "interpreter", "lowering")))
-    if needs_kernels and (obstacle := dispatch.HOPPER.obstacle(gpu)):
+    if needs_kernels and (obstacle := target.obstacle(gpu)):
         pytest.skip(obstacle)
     compiling.set_flags_for(item)

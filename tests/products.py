@@ -13,9 +13,11 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import flyte_jax as fj
-from pallas_kernels import hardware
+from pallas_kernels import dispatch, hardware
 from pallas_kernels.gemm import xla
 from tests import oracle
+
+RTX_3090 = hardware.Device("cuda", "NVIDIA GeForce RTX 3090", (8, 6), 82)
 
 
 def operand(shape, kind="flyte24", seed=0, positive=False):
@@ -100,12 +102,26 @@ def tensor_core_passes_on_cpu():
     jax.clear_caches()
 
 
+@contextlib.contextmanager
+def posing_as(device):
+    """Has kernels chosen, sized and lowered for `device`, whichever GPU then runs them, if any."""
+    from jax.experimental.mosaic.gpu import utils
+
+    with (
+        mock.patch.object(hardware, "_present", return_value=device),
+        mock.patch.object(utils, "_infer_arch", return_value=device.capability),
+    ):
+        yield
+
+
 def implementation_of(backend):
     names = {"gpu": "mosaic_gpu", "interpreter": "mosaic_gpu", "tpu_interpreter": "mosaic_tpu"}
-    return names.get(backend, "xla")
+    return "mosaic_gpu_mma" if backend.startswith("mma") else names.get(backend, "xla")
 
 
 def context_of(backend):
+    if backend == "mma_cp_async":
+        return posing_as(RTX_3090)
     if backend.endswith("interpreter"):
         from tests import interpreter
 
@@ -137,5 +153,9 @@ def running(backend):
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 INTERPRETER = pytest.param("interpreter", marks=pytest.mark.interpreter)
 TPU_INTERPRETER = pytest.param("tpu_interpreter", marks=pytest.mark.interpreter)
-FAST_BACKENDS = ["xla", "xla_passes", GPU]
+# The mma kernel as the GPU at hand runs it, and as one without TMA does.
+MMA = [
+    pytest.param(name, marks=pytest.mark.gpu(dispatch.AMPERE)) for name in ("mma", "mma_cp_async")
+]
+FAST_BACKENDS = ["xla", "xla_passes", GPU, *MMA]
 BACKENDS = [*FAST_BACKENDS, INTERPRETER, TPU_INTERPRETER]

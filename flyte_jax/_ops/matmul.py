@@ -46,7 +46,8 @@ def matmul(
       out_dtype: The type of the result. By default it is that of the sums: float32, or float64 if
         an operand decodes to it.
       strategy: Where the kernel converts each operand, such as "kern_a_pack_b".
-      implementation: "mosaic_gpu", "mosaic_tpu" or "xla". None picks the fastest that applies.
+      implementation: "mosaic_gpu", "mosaic_gpu_mma", "mosaic_tpu" or "xla". None picks the fastest
+        that applies.
       config: The kernel's parameters, from `explain` or the tuner.
     """
     factors = as_factor(a, "a"), as_factor(b, "b")

@@ -162,7 +162,7 @@ def _contract_also(y: Factor, axes: Sequence[int]) -> Factor:
 
 def _for_derivatives(request: Request) -> Request:
     """A strategy or a config is for one product. Those of its derivatives have other operands."""
-    return Request(request.precision, request.named)
+    return Request(request.precision, request.named, is_derivative=True)
 
 
 def _plain(x: jax.Array, transposed: bool = False) -> Factor:

@@ -11,13 +11,14 @@ import numpy as np
 from pallas_kernels import dispatch
 from pallas_kernels.gemm import blocks
 from pallas_kernels.gemm.hopper import HOPPER
+from pallas_kernels.gemm.mma import MMA
 from pallas_kernels.gemm.problem import Matrix, Problem
 from pallas_kernels.gemm.request import Call, Explanation, GemmBackend, Request
 from pallas_kernels.gemm.tpu import TPU
 from pallas_kernels.gemm.xla import XLA
 from pallas_kernels.hardware import Device
 
-BACKENDS = HOPPER, TPU, XLA
+BACKENDS = HOPPER, MMA, TPU, XLA
 
 
 def gemm(
@@ -31,7 +32,7 @@ def gemm(
     """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast."""
     a, b, unfold = (a, b, lambda out: out) if on_mixed_mesh else fold_batch(a, b)
     call = Call(Problem.of(a, b, out_dtype), request, on_mixed_mesh)
-    choice = dispatch.choose(BACKENDS, call, device, request.named)
+    choice = _choose(call, device)
     if call.problem.is_empty:
         return unfold(blocks.zeros(a, b).astype(out_dtype))
     return unfold(choice.run(call, a, b))
@@ -39,13 +40,21 @@ def gemm(
 
 def explain(call: Call, device: Device) -> Explanation:
     """Says what `gemm` runs on `device`, once the batch is folded, or raises as it does."""
-    choice = dispatch.choose(BACKENDS, call, device, call.request.named)
+    choice = _choose(call, device)
     choice.check_platform(device)
     if call.problem.is_empty:
         return Explanation("xla", "There is nothing to multiply.")
     assert isinstance(choice.backend, GemmBackend)
     explanation = choice.backend.explain(call, device)
     return dataclasses.replace(explanation, reason=f"{choice.reason} {explanation.reason}".strip())
+
+
+def _choose(call: Call, device: Device) -> dispatch.Choice:
+    named = call.request.named
+    # The gradient of a weight is as large as the weight, however few rows it multiplied.
+    if named == MMA.name and call.request.is_derivative and MMA.obstacle(call, device):
+        named = None
+    return dispatch.choose(BACKENDS, call, device, named)
 
 
 def fold_batch(a: Matrix, b: Matrix) -> tuple[Matrix, Matrix, Callable[[jax.Array], jax.Array]]:

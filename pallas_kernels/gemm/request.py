@@ -7,21 +7,25 @@ from typing import NamedTuple, get_args
 from pallas_kernels import dispatch
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.gemm.config import Config, Strategy, check_strategy
-from pallas_kernels.gemm.problem import Precision, Problem
+from pallas_kernels.gemm.problem import BFLOAT16, Precision, Problem
 from pallas_kernels.hardware import Device
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What the caller has named. Whatever is None is ours to choose."""
+    """What the caller has named. Whatever is None is ours to choose.
+
+    `is_derivative` says that the caller named it for another product, whose derivative this is in.
+    """
 
     precision: Precision = "high"
     implementation: Implementation | None = None
     strategy: Strategy | None = None
     config: Config | None = None
+    is_derivative: bool = False
 
     def __post_init__(self) -> None:
-        precision, implementation, strategy, config = vars(self).values()
+        precision, implementation, strategy, config, _ = vars(self).values()
         if precision not in get_args(Precision):
             raise ValueError(f"Unknown {precision=}. Use one of {get_args(Precision)}.")
         dispatch.check_implementation(implementation)
@@ -35,9 +39,10 @@ class Request:
             raise ValueError(f"Got {strategy=}, but the config is for {config.strategy}. Drop one.")
         if implementation == "mosaic_tpu" and config:
             raise ValueError(f"A config is for Hopper, but got {implementation=}. Drop the config.")
-        if implementation == "xla" and (strategy or config):
+        if implementation in ("xla", "mosaic_gpu_mma") and (strategy or config):
+            owner = "XLA" if implementation == "xla" else "The mma kernel"
             raise ValueError(
-                f"XLA has no strategy or config, but got {strategy or config}. Drop it."
+                f"{owner} has no strategy or config, but got {strategy or config}. Drop it."
             )
 
     @property
@@ -59,7 +64,7 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """What will run. Only a kernel has a strategy, and only Hopper's a config and SMEM."""
+    """What will run. Only a kernel has a strategy, only a GPU's SMEM, and Hopper's a config."""
 
     implementation: Implementation
     reason: str
@@ -87,4 +92,16 @@ def kernel_obstacle(call: Call, device: Device) -> str | None:
         return "the kernels have no float64 arithmetic"
     if call.request.precision == "highest":
         return "precision='highest' asks for float32 arithmetic, and the kernels use tensor cores"
+    return None
+
+
+def kernel_drawback(call: Call, device: Device) -> str | None:
+    """Says why XLA is as fast as a GPU kernel for this product, if it is."""
+    problem = call.problem
+    if problem.a.dtypes == problem.b.dtypes == (BFLOAT16,):
+        return "both operands are bfloat16, so nothing needs converting"
+    if (problem.m == 1 and problem.b.k_major) or (problem.n == 1 and problem.a.k_major):
+        return "it decodes and sums the rows of a matrix-vector product at full bandwidth"
+    if problem.is_thin or problem.m * problem.k * problem.n < 16**3:
+        return "the matrices are much smaller than a tile"
     return None

@@ -65,7 +65,7 @@ def test_hopper_takes_fewer_passes_only_where_they_pay(x64, product, scheme):
     ("device", "kind", "size", "scheme"),
     [
         (A100, "float32", 8192, TWO),
-        (T4, "float32", 8192, TWO),
+        (T4, "float32", 8192, "float32 arithmetic"),
         (A100, "flyte48", 8192, "11 int8 passes"),
         (A100, "flyte48", 1024, "float64 arithmetic"),
         (RTX, "flyte48", 1024, "11 int8 passes"),

@@ -134,7 +134,11 @@ SHAPES = [
 def test_shapes_follow_numpy(backend, a_shape, b_shape):
     (a, x), (b, y) = operand(a_shape), operand(b_shape, seed=1)
     with running(backend) as matmul:
-        assert error(matmul(a, b), x @ y) <= 3e-5  # Few outputs, so no average.
+        if backend.startswith("mma") and a_shape == (300, 4200):
+            with pytest.raises(ValueError, match="at most 128 rows or columns"):
+                matmul(a, b)
+        else:
+            assert error(matmul(a, b), x @ y) <= 3e-5  # Few outputs, so no average.
 
 
 @on_fast_backends

@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 
 import flyte_jax as fj
-from tests.products import BACKENDS, FAST_BACKENDS, GPU, as_if_on, error, kernels, operand, running
+from tests.products import (
+    BACKENDS,
+    FAST_BACKENDS,
+    GPU,
+    MMA,
+    as_if_on,
+    error,
+    kernels,
+    operand,
+    running,
+)
 
 
 def sum_to(shape, gradient):
@@ -33,7 +43,7 @@ def test_both_gradients(backend):
         check_gradients(matmul, a, b, x, y)
 
 
-@pytest.mark.parametrize("backend", ["xla", GPU])
+@pytest.mark.parametrize("backend", ["xla", GPU, *MMA])
 @pytest.mark.parametrize(
     ("a_shape", "b_shape"),
     [((3, 8, 40), (40, 24)), ((8, 40), (3, 40, 24)), ((2, 1, 8, 40), (3, 40, 24))],

@@ -1,4 +1,4 @@
-"""The Hopper back end of the product: which scheme and config it takes, and when XLA is faster."""
+"""The Hopper back end of the product: which scheme and config it takes."""
 
 import jax
 
@@ -7,8 +7,14 @@ from pallas_kernels.gemm import schemes
 from pallas_kernels.gemm.hopper import tuning
 from pallas_kernels.gemm.hopper.cost import estimate
 from pallas_kernels.gemm.hopper.schedule import Schedule, possible_strategies
-from pallas_kernels.gemm.problem import BFLOAT16, Matrix
-from pallas_kernels.gemm.request import Call, Explanation, GemmBackend, kernel_obstacle
+from pallas_kernels.gemm.problem import Matrix
+from pallas_kernels.gemm.request import (
+    Call,
+    Explanation,
+    GemmBackend,
+    kernel_drawback,
+    kernel_obstacle,
+)
 from pallas_kernels.gemm.schemes.base import SplitScheme
 from pallas_kernels.hardware import Device
 
@@ -46,17 +52,6 @@ def _plan_scheme(call: Call, scheme: SplitScheme, device: Device) -> tuple[Sched
     return Schedule.of(problem, scheme, config), reason
 
 
-def _drawback(call: Call, device: Device) -> str | None:
-    problem = call.problem
-    if problem.a.dtypes == problem.b.dtypes == (BFLOAT16,):
-        return "both operands are bfloat16, so nothing needs converting"
-    if (problem.m == 1 and problem.b.k_major) or (problem.n == 1 and problem.a.k_major):
-        return "it decodes and sums the rows of a matrix-vector product at full bandwidth"
-    if problem.is_thin or problem.m * problem.k * problem.n < 16**3:
-        return "the matrices are much smaller than a tile"
-    return None
-
-
 def _explain(call: Call, device: Device) -> Explanation:
     schedule, reason = plan(call, device)
     config, scheme = schedule.config, schedule.scheme.name
@@ -70,5 +65,5 @@ def _run(call: Call, device: Device, a: Matrix, b: Matrix) -> jax.Array:
 
 
 HOPPER = GemmBackend(
-    "mosaic_gpu", _run, dispatch.HOPPER, kernel_obstacle, _drawback, explain=_explain
+    "mosaic_gpu", _run, dispatch.HOPPER, kernel_obstacle, kernel_drawback, explain=_explain
 )

@@ -35,7 +35,7 @@ class Bfloat16Passes(SplitScheme):
 
     @classmethod
     def of(cls, problem: Problem, precision: Precision, device: Device = H100) -> Self | None:
-        if problem.is_wide or precision == "highest":
+        if problem.is_wide or precision == "highest" or device.lacks_bfloat16:
             return None
         return cls((problem.a.dtypes != (BFLOAT16,), problem.b.dtypes != (BFLOAT16,)))
 

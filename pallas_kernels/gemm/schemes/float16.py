@@ -23,10 +23,9 @@ from pallas_kernels.gemm import blocks
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT16, FLOAT32, Matrix, Precision, Problem
 from pallas_kernels.gemm.schemes import scaling
 from pallas_kernels.gemm.schemes.base import SplitScheme, Work
-from pallas_kernels.hardware import H100, Device
+from pallas_kernels.hardware import AMPERE, H100, Device
 from pallas_kernels.tiers import cdiv
 
-_FIRST_CAPABILITY = 7, 0  # Of the GPUs with tensor cores.
 # On positive data, Hopper's tensor cores lose 4.7e-6 of a sum of this many float16 products.
 _FLUSH_K = 768
 _CUT_BITS = 13  # Of float32's mantissa, to leave float16's.
@@ -48,7 +47,7 @@ class Float16Passes(SplitScheme):
         # With a bfloat16 operand, two bfloat16 passes need no scaling.
         if precision != "fast" or problem.is_wide or (BFLOAT16,) in operands:
             return None
-        if device.capability < _FIRST_CAPABILITY:
+        if device.capability < AMPERE:  # Older GPUs take one float32 dot.
             return None
         # Other GPUs have not been measured, and are taken to lose twice as much.
         flush_k = _FLUSH_K if device.capability == H100.capability else _FLUSH_K // 2

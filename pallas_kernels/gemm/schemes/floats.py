@@ -26,7 +26,7 @@ class FloatArithmetic(Scheme):
     def of(cls, problem: Problem, precision: Precision, device: Device = H100) -> Self | None:
         # It keeps every contract, but is slower than tensor cores wherever those apply.
         applies = precision == "highest" or problem.is_wide or _is_vector(problem)
-        return cls(problem.sum_dtype) if applies else None
+        return cls(problem.sum_dtype) if applies or device.lacks_bfloat16 else None
 
     @property
     def name(self) -> str:
