@@ -1,4 +1,4 @@
-"""The Hierarchical Reasoning Model, as pure functions on flyte weights."""
+"""Recursive reasoners, the HRM and the TRM, as pure functions on flyte weights."""
 
 from hrm.checkpoints.checkpoint import load_checkpoint
 from hrm.checkpoints.saving import save_checkpoint

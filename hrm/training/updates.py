@@ -66,4 +66,7 @@ def _trainers(params: Params) -> Params:
     def trainer(path: jax.tree_util.KeyPath, weight: jax.Array) -> str:
         return "muon" if path[0].key in _STACKS and weight.ndim == 2 else "adam"
 
-    return jax.tree.map_with_path(trainer, params)
+    trainers = jax.tree.map_with_path(trainer, params)
+    if "muon" not in jax.tree.leaves(trainers):
+        raise ValueError("Got a muon_lr, but the model has no blocks for Muon. Set it to 0.")
+    return trainers

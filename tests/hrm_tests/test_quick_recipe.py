@@ -57,6 +57,11 @@ def test_muon_takes_the_blocks_and_both_optimisers_see_the_clipped_gradient(norm
     assert (m.item(), momentum.item()) == pytest.approx((0.08 * norm * kept, 0.6 * norm * kept))
 
 
+def test_muon_needs_blocks():
+    with pytest.raises(ValueError, match="no blocks for Muon"):
+        updates.optimizer(QUICK_RECIPE, jax.random.key(0)).init({"lm_head": np.eye(2)})
+
+
 @pytest.mark.parametrize(("warmup", "share"), [(True, 0.9), (False, 0.001)])
 def test_the_average_may_do_without_its_warm_up(warmup, share):
     recipe = models.recipe(average_decay=0.999, average_warmup=warmup)
