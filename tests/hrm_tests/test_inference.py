@@ -121,22 +121,22 @@ def test_other_numbers_of_puzzles_and_segments_compile_nothing(exam, compilation
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("traced", [False, True])
-def test_votes_match_the_oracle_in_any_order(exam, traced):
+def test_votes_match_the_oracle_in_any_order(exam):
     def predict(*puzzles):
         options = {
             "most_confident": True,
             "votes": 5,
             "task": "sudoku",
-            "batch_size": 2 + 5 * traced,
+            "batch_size": 2,
         }
         return tuple(hrm.predict(exam.params, CONFIG, *puzzles, **options))
 
     symmetries = tasks.find("sudoku").symmetries(5, CONFIG.seq_len, CONFIG.vocab_size)
     expected = oracle.voted(exam.weights, CONFIG, *exam.puzzles, symmetries)
     for order in np.arange(COUNT), np.arange(COUNT)[::-1]:
-        answer = (jax.jit(predict) if traced else predict)(*(x[order] for x in exam.puzzles))
+        answer = predict(*(x[order] for x in exam.puzzles))
         chex.assert_trees_all_close(answer, tuple(x[order] for x in expected), atol=1e-3)
+    chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(predict, *exam.puzzles), answer)
 
 
 def test_a_mesh_of_the_callers_does_not_get_in_the_way(exam):

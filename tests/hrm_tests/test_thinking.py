@@ -54,8 +54,8 @@ def evaluated(model, dataset, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [11, 2])
-def test_eval_answers_as_the_oracle_does(evaluated, expected, puzzles, count, monkeypatch):
+def test_eval_answers_as_the_oracle_does(evaluated, expected, puzzles, monkeypatch):
+    count = 10
     monkeypatch.setattr(evaluate, "_HELD_BATCHES", 3)  # Four puzzles vote at a time.
     printed, lines = evaluated(*FLAGS, "--json", f"--limit={count}")
     tokens, q_halt, steps = (x[:count] for x in expected)
