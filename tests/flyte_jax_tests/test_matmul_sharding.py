@@ -168,8 +168,9 @@ def test_shardings_given_to_jit_alone():
 
 @pytest.mark.lowering
 @pytest.mark.parametrize("manual", [False, True])
-def test_each_device_runs_the_kernel_on_its_shards(manual):
-    with as_if_on(t=4):
+@pytest.mark.parametrize("name", ["NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"])
+def test_each_device_runs_the_kernel_on_its_shards(name, manual):
+    with as_if_on(name, t=4):
         mesh = jax.sharding.get_abstract_mesh()
         a, b = jax.eval_shape(
             lambda: (
@@ -181,7 +182,8 @@ def test_each_device_runs_the_kernel_on_its_shards(manual):
         product = (
             jax.shard_map(fj.matmul, mesh=mesh, out_specs=P(None, "t")) if manual else fj.matmul
         )
-        assert kernels(product, a, b)[-1] == f"flyte_gemm_{explanation.strategy}"
+        kernel = "mma" if "A100" in name else explanation.strategy
+        assert kernels(product, a, b)[-1] == f"flyte_gemm_{kernel}"
     assert "(16, 1024) by (1024, 512)" in explanation.reason
 
 
