@@ -131,6 +131,7 @@ SHAPES = [
 
 @on_fast_backends
 @pytest.mark.parametrize(("a_shape", "b_shape"), SHAPES, ids=str)
+@pytest.mark.unoptimised
 def test_shapes_follow_numpy(backend, a_shape, b_shape):
     (a, x), (b, y) = operand(a_shape), operand(b_shape, seed=1)
     with running(backend) as matmul:
@@ -142,6 +143,7 @@ def test_shapes_follow_numpy(backend, a_shape, b_shape):
 
 
 @on_fast_backends
+@pytest.mark.unoptimised
 def test_transposed_operands(backend):
     (a, x), (b, y) = operand((2, 72, 40)), operand((56, 72))
     with running(backend) as matmul:
@@ -150,6 +152,7 @@ def test_transposed_operands(backend):
 
 @on_fast_backends
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (1, 2)], ids=str)
+@pytest.mark.unoptimised
 def test_vmap(backend, in_axes):
     shapes = [[6, 40], [40, 64]]
     for shape, axis in zip(shapes, in_axes, strict=True):
@@ -161,6 +164,7 @@ def test_vmap(backend, in_axes):
 
 
 @on_fast_backends
+@pytest.mark.unoptimised
 def test_vmap_over_more_products_than_a_grid_axis_holds(backend):
     (a, x), (b, y) = operand((70_000, 2, 4)), operand((70_000, 4, 3))
     with running(backend) as matmul:
@@ -168,6 +172,7 @@ def test_vmap_over_more_products_than_a_grid_axis_holds(backend):
 
 
 @on_fast_backends
+@pytest.mark.unoptimised
 def test_scan_over_stacked_weights(backend):
     (a, x), (w, y) = operand((32, 48), "float32"), operand((3, 48, 48))
     with running(backend) as matmul:

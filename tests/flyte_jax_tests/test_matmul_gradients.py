@@ -19,6 +19,8 @@ from tests.products import (
     running,
 )
 
+pytestmark = pytest.mark.unoptimised
+
 
 def sum_to(shape, gradient):
     gradient = gradient.sum(tuple(range(gradient.ndim - len(shape))))
@@ -82,6 +84,7 @@ def test_gradients_for_each_example():
     assert error(db, x[:, :, None] * (x @ y)[:, None, :]) <= 1e-5
 
 
+@pytest.mark.optimised
 def test_a_weight_shared_under_vmap_gets_one_gradient():
     a, b = jnp.ones((512, 256)), fj.encode(jnp.ones((256, 256)), "flyte24")
     gradient = jax.jit(fj.grad(lambda b, a: jnp.sin(jax.vmap(lambda row: row @ b)(a)).sum()))
@@ -89,6 +92,7 @@ def test_a_weight_shared_under_vmap_gets_one_gradient():
     assert temporary_bytes < 512 * b.size * 4 / 2
 
 
+@pytest.mark.optimised
 def test_a_gradient_is_summed_in_float32():
     def total(w):
         return jax.lax.map(lambda x: x @ w, jnp.ones((1000, 1))).sum()
@@ -111,6 +115,7 @@ def test_any_result_type_has_a_gradient(x64, out_dtype):
     assert error(db, x.T @ np.ones((4, 6))) <= 1e-5
 
 
+@pytest.mark.optimised
 def test_wide_gradients_are_float64(x64):
     (a, x), (b, y) = operand((24, 40), "flyte40"), operand((40,), "float64")
     da, db = fj.grad(lambda a, b: jnp.sum((a @ b) ** 2) / 2, (0, 1))(a, b)

@@ -26,6 +26,8 @@ from hrm.checkpoints import array_store, checkpoint
 from tests.hrm_tests import oracle
 from tests.hrm_tests.models import CONFIG, by_name, command, random_weights, refusal
 
+pytestmark = pytest.mark.unoptimised
+
 # Never write these again: they stand for the checkpoints that users have.
 VERSION_1 = Path(__file__).parent / "checkpoint_v1"
 VERSION_2 = Path(__file__).parent / "checkpoint_v2"

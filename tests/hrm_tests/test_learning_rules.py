@@ -14,6 +14,8 @@ from hrm.training.sparse_embedding import sign_sgd
 from tests.hrm_tests import models
 from tests.hrm_tests.models import random_batch, random_weights
 
+pytestmark = pytest.mark.unoptimised
+
 
 def test_stablemax_has_a_gradient_at_its_unused_pole():
     grad = jax.jit(jax.grad(lambda t: losses.log_stablemax(t)[0]))(np.float32([1, 0, -1]))

@@ -23,6 +23,8 @@ from tests.products import (
     tpu_kernels,
 )
 
+pytestmark = pytest.mark.unoptimised
+
 
 def norm(x, residual):
     h = x + residual

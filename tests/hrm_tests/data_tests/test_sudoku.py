@@ -12,6 +12,8 @@ from hrm.tasks.sudoku import solver
 from hrm.tasks.sudoku.symmetries import augment_sudoku_on_host
 from tests.hrm_tests.data_tests.samples import sudokus
 
+pytestmark = pytest.mark.unoptimised
+
 ALL_4X4 = np.array(list(solver.solutions((0,) * 16)))
 
 

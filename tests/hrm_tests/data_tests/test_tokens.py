@@ -16,6 +16,8 @@ from hrm.tasks.tokens import reader
 from tests.hrm_tests import oracle
 from tests.hrm_tests.models import CONFIG, command, config, random_weights, refusal
 
+pytestmark = pytest.mark.unoptimised
+
 INPUTS, LABELS = np.random.default_rng(0).integers(0, 6, (2, 40, 16))
 PAIR = INPUTS, LABELS
 
