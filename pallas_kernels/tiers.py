@@ -13,6 +13,8 @@ from pallas_kernels.hardware import H100
 SMEM_BYTES = H100.smem_bytes
 L2_BYTES = H100.l2_bytes
 
+CHUNK_BYTES = 16  # Asynchronous copies move whole, aligned chunks.
+
 _ALIGNMENT = 1024  # Of every allocation, because a swizzle repeats over that many bytes.
 _BARRIER_BYTES = 8
 

@@ -10,14 +10,15 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.bits import Planes
-from pallas_kernels.gemm.mma import ptx, stages
+from pallas_kernels.gemm import ptx
+from pallas_kernels.gemm.mma import stages
 from pallas_kernels.gemm.mma.pipeline import Pipeline, Source
-from pallas_kernels.gemm.mma.schedule import COPY_BYTES, MMA_ROWS, Schedule
+from pallas_kernels.gemm.mma.schedule import MMA_ROWS, Schedule
 from pallas_kernels.gemm.mma.stages import Sums
 from pallas_kernels.gemm.problem import FLOAT32, Matrix, broadcast_index
 from pallas_kernels.hopper import launch
 from pallas_kernels.hopper.ring import Ref
-from pallas_kernels.tiers import round_up
+from pallas_kernels.tiers import CHUNK_BYTES, round_up
 
 
 class Tile(NamedTuple):
@@ -56,7 +57,7 @@ def _aligned_stack(planes: Planes) -> Planes:
     *_, rows, columns = planes[0].shape
 
     def aligned(plane: jax.Array) -> jax.Array:
-        padding = round_up(columns, COPY_BYTES // plane.dtype.itemsize) - columns
+        padding = round_up(columns, CHUNK_BYTES // plane.dtype.itemsize) - columns
         return jnp.pad(plane.reshape(-1, rows, columns), ((0, 0), (0, 0), (0, padding)))
 
     return tuple(map(aligned, planes))

@@ -13,7 +13,7 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gemm.mma import ptx
+from pallas_kernels.gemm import ptx
 from pallas_kernels.hopper.ring import Index, Ref, buffer
 from pallas_kernels.tiers import Block
 

@@ -12,7 +12,6 @@ from pallas_kernels.hardware import Device
 from pallas_kernels.tiers import Block, cdiv, footprint, round_up
 
 MMA_ROWS = 16  # Of A, in one `mma` instruction.
-COPY_BYTES = 16  # TMA and `cp.async` need stored rows that are a multiple of this.
 
 _TMA_CAPABILITY = 9, 0
 _SWIZZLE_BYTES = 128

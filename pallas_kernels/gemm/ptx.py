@@ -1,4 +1,4 @@
-"""What the `mma` kernel needs and Pallas does not offer, written in Mosaic GPU and PTX."""
+"""What the product's kernels need and Pallas does not offer, written in Mosaic GPU and PTX."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels.gemm.mma.schedule import COPY_BYTES
 from pallas_kernels.hopper.ring import Index, Ref
+from pallas_kernels.tiers import CHUNK_BYTES
 
 _THREADS = 128
 _CORNER = (plgpu.Layout.WG_SPLAT(()),) * 2  # The types of a row and a column.
@@ -30,10 +30,10 @@ def copy_async(matrix: Ref, row: Index, column: Index, panel: Ref) -> None:
     of 16 bytes.
     """
     (height, width), (rows, columns) = panel.shape, matrix.shape
-    chunk = COPY_BYTES // panel.dtype.itemsize  # The elements that a thread copies at a time.
+    chunk = CHUNK_BYTES // panel.dtype.itemsize  # The elements that a thread copies at a time.
     across = width // chunk  # The threads that copy one row.
     assert height * across % _THREADS == 0
-    swizzle = plgpu.SwizzleTransform(across * COPY_BYTES)  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(across * CHUNK_BYTES)  # type: ignore[abstract]
 
     @plgpu.inline_mgpu(arg_types=(_INPUT, *_CORNER, plgpu.RefType((swizzle,))))
     def copy(_: Any, matrix: Any, row: Any, column: Any, panel: Any) -> None:
@@ -45,9 +45,9 @@ def copy_async(matrix: Ref, row: Index, column: Index, panel: Ref) -> None:
         destination = (thread ^ (thread // 8 % across)) * chunk
         for i in range(0, height, _THREADS // across):
             is_inside = _value((row + i < rows) & (column < columns))
-            bytes_read = arith.select(is_inside, mgpu.c(COPY_BYTES, int32), mgpu.c(0, int32))
+            bytes_read = arith.select(is_inside, mgpu.c(CHUNK_BYTES, int32), mgpu.c(0, int32))
             to = llvm.ptrtoint(int32, _pointer(panel, destination, i * width))
-            text = f"cp.async.cg.shared.global [$0], [$1], {COPY_BYTES}, $2;"
+            text = f"cp.async.cg.shared.global [$0], [$1], {CHUNK_BYTES}, $2;"
             _assembly(text, "r,l,r,", to, _pointer(matrix, source, i * columns), bytes_read)
 
     copy(matrix, jnp.int32(row), jnp.int32(column), panel)
