@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
+import os
 import platform
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple, get_args
 
 import jax
@@ -187,6 +187,6 @@ def _line(row: Row, float32: Row) -> str:
 def _anonymous(error: Exception) -> str:
     """Returns an error as one line, without paths or the names of this host and user."""
     text = re.sub(r"\S*[/\\]\S*", "<path>", " ".join(str(error).split()))
-    for name in filter(None, [platform.node(), Path.home().name]):
+    for name in filter(None, [platform.node(), os.path.basename(os.path.expanduser("~"))]):
         text = re.sub(rf"\b{re.escape(name)}\b", "<name>", text)
     return printable(f"{type(error).__name__}: {text:.300}")

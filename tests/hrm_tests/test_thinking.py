@@ -15,6 +15,8 @@ from hrm.training import evaluation
 from tests.hrm_tests import models, oracle
 from tests.hrm_tests.models import CONFIG, command, random_weights, refusal
 
+pytestmark = pytest.mark.unoptimised
+
 FLAGS = "--halt_max_steps=5", "--most_confident", "--votes=6"
 WEIGHTS = random_weights(CONFIG, seed=1)
 SUDOKU = tasks.find("sudoku")

@@ -19,6 +19,8 @@ from hrm.training.presets import PRESETS
 from tests.hrm_tests import oracle
 from tests.hrm_tests.models import QUICK, by_name, command, random_batch, random_weights
 
+pytestmark = pytest.mark.unoptimised
+
 # As the authors' training writes it.
 THEIR_CONFIG = """
 arch:

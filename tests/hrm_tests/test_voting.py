@@ -12,6 +12,8 @@ from hrm import tasks
 from hrm.model import voting
 from tests.hrm_tests import models
 
+pytestmark = pytest.mark.unoptimised
+
 
 def winner(answers, logits):
     tokens, q_halt = np.int32(answers).reshape(1, len(logits), -1), np.float32([logits])
