@@ -20,11 +20,14 @@ def as_tpu():
 
 @contextlib.contextmanager
 def as_gpu():
+    from jax._src.effects import custom_derivatives_allowed_effects as allowed
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     with contextlib.ExitStack() as stack:
         for patch in _stand_ins():
             stack.enter_context(patch)
+        # A gradient rule with `optimize_remat` would refuse the interpreter's callbacks.
+        stack.enter_context(mock.patch.object(allowed, "filter_not_in", return_value=[]))
         copy_out = _with_predicate(gpu_callbacks.copy_smem_to_gmem)
         stack.enter_context(mock.patch.object(gpu_callbacks, "copy_smem_to_gmem", copy_out))
         get = _with_peers(gpu_callbacks)

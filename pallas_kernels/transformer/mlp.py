@@ -2,6 +2,15 @@
 
 The two products share one gradient rule, because SwiGLU's gradient is the epilogue of the down
 product's.
+
+The normed MLP is SwiGLU times r = 1 / rms(gate ⊙ up), one number a row, which waits until after
+the down product. If g is the cotangent of the result, `branch`, then that of the down product is
+r · g, and gate ⊙ up gets
+
+    −decay · gate ⊙ up,    decay = r² · Σ(g ⊙ branch) / intermediate
+
+beside what it gets through SwiGLU. The branch is saved for this: it can be far smaller than the
+rounding error of the residual sum.
 """
 
 import functools
@@ -35,92 +44,107 @@ def mlp_and_norm(
     If `normed`, `sigmoid(gate) * rms_norm(gate * up)` takes the place of SwiGLU.
     """
     plan, cores = kernels.plan, kernels.device.cores
-    if plan.fusion.swiglu is None or normed:
+    if plan.fusion.swiglu is None:
         wide = gate_up(h.branch)
-        gated = _divide_by_rms(plan.swiglu(wide), wide, eps) if normed else plan.swiglu(wide)
+        gated = _times(plan.swiglu(wide), _inverse_rms(wide, eps) if normed else None)
         return normed_linear.project_and_norm(kernels, gated, down, h.skip, eps)
-    swiglu = FusedProduct("swiglu", plan.fusion.swiglu, cores)
+    swiglu = FusedProduct("swiglu", plan.fusion.swiglu, cores, eps, normed)
     *operands, skip = platforms.vary_alike([h.branch, gate_up.bfloat16(), down.bfloat16(), h.skip])
     if plan.fusion.norm is None:
         y = plan.norm(_mlp(swiglu, *operands), skip, eps)
         return ResidualStream(y, y)
     norm = FusedProduct("rms_norm", plan.fusion.norm, cores, eps)
-    return _normed_mlp(swiglu, norm, *operands, skip)
+    return _mlp_and_norm(swiglu, norm, *operands, skip)
 
 
 def needs(shape: LayerShape) -> Needs:
     """Those of the gate/up product. The down product's are `normed_linear`'s."""
     rows, hidden, inner = shape.rows, shape.hidden, shape.intermediate
     traffic = [(2 * (rows + 2 * inner) * hidden, 2 * rows * inner)]
-    if shape.normed_mlp:
-        return Needs("gemm+swiglu", [], "its epilogue has no norm", traffic)
     return Needs("gemm+swiglu", *product_launch.options("swiglu", rows, hidden, inner), traffic)
 
 
-def _divide_by_rms(gated: jax.Array, wide: jax.Array, eps: float) -> jax.Array:
-    """Returns SwiGLU's result over the root mean square of each row of gate · up."""
-    gate, up = jnp.split(wide.astype(jnp.float32), 2, axis=-1)
-    scale = lax.rsqrt(jnp.mean(jnp.square(gate * up), axis=-1, keepdims=True) + eps)
-    return (gated.astype(jnp.float32) * scale).astype(gated.dtype)
+class _Hidden(NamedTuple):
+    """SwiGLU's result, the gate/up product if it is saved, and r if the MLP is normed."""
+
+    gated: jax.Array
+    wide: jax.Array | None
+    r: jax.Array | None
 
 
 class _Saved(NamedTuple):
-    """What the gradient reads: the operands, the gate/up product, and SwiGLU's result."""
+    """What the gradient reads. Only that of a normed MLP reads the `branch`."""
 
-    x: jax.Array
-    gate_up: jax.Array
-    down: jax.Array
-    wide: jax.Array
-    gated: jax.Array
+    operands: Arrays
+    hidden: _Hidden
+    branch: jax.Array | None
 
 
-def _gate(swiglu: FusedProduct, x: jax.Array, gate_up: jax.Array) -> jax.Array:
-    """Returns SwiGLU's result. The gate/up product never leaves the chip."""
-    return product_launch.run(swiglu, (len(gate_up) // 2,), x, gate_up)[0]
+def _inverse_rms(wide: jax.Array, eps: float) -> jax.Array:
+    gate, up = jnp.split(wide.astype(jnp.float32), 2, axis=-1)
+    return lax.rsqrt(jnp.mean(jnp.square(gate * up), axis=-1) + eps)
 
 
-def _gate_and_save(swiglu: FusedProduct, *operands: jax.Array) -> _Saved:
-    x, gate_up, down = operands
-    gated, wide = product_launch.run(swiglu, (len(gate_up) // 2, len(gate_up)), x, gate_up)
-    return _Saved(x, gate_up, down, wide, gated)
+def _times(x: jax.Array, r: jax.Array | None) -> jax.Array:
+    return x if r is None else (x.astype(jnp.float32) * r[..., None]).astype(x.dtype)
+
+
+def _gate(swiglu: FusedProduct, x: jax.Array, gate_up: jax.Array, saves: bool) -> _Hidden:
+    """Unless it `saves`, the gate/up product never leaves the chip."""
+    inner = len(gate_up) // 2
+    results = product_launch.run(swiglu, (inner, 2 * inner) if saves else (inner,), x, gate_up)
+    r = lax.rsqrt(results[-1] / inner + swiglu.eps) if swiglu.normed else None
+    return _Hidden(results[0], results[1] if saves else None, r)
 
 
 def _gradients(swiglu: FusedProduct, saved: _Saved, g: jax.Array) -> Arrays:
-    """Returns the cotangents of `x`, `gate_up` and `down`, given that of the down product."""
-    x, gate_up, down, wide, gated = saved
+    """Returns the cotangents of `x`, `gate_up` and `down`, given that of the branch."""
+    (x, gate_up, down), (gated, wide, r), branch = saved
+    decay = None
+    if r is not None and branch is not None:
+        along = jnp.sum(g.astype(jnp.float32) * branch.astype(jnp.float32), axis=-1)
+        g, decay = _times(g, r), r * r * along / gated.shape[-1]
     backward = swiglu._replace(kind="swiglu_backward")
-    (by_wide,) = product_launch.run(backward, (len(gate_up),), g, down.T, wide)
+    (by_wide,) = product_launch.run(backward, (len(gate_up),), g, down.T, wide, by_row=decay)
     return *linear.gradients(x, gate_up, by_wide), linear.weight_gradient(gated, g)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _mlp(swiglu: FusedProduct, x: jax.Array, gate_up: jax.Array, down: jax.Array) -> jax.Array:
-    return jnp.dot(_gate(swiglu, x, gate_up), down.T)
+def _mlp(swiglu: FusedProduct, *operands: jax.Array) -> jax.Array:
+    return _mlp_forward(swiglu, *operands, saves=False)[0]
 
 
-def _mlp_forward(swiglu: FusedProduct, *operands: jax.Array) -> tuple[jax.Array, _Saved]:
-    saved = _gate_and_save(swiglu, *operands)
-    return jnp.dot(saved.gated, saved.down.T), saved
+def _mlp_forward(
+    swiglu: FusedProduct, *operands: jax.Array, saves: bool = True
+) -> tuple[jax.Array, _Saved]:
+    x, gate_up, down = operands
+    hidden = _gate(swiglu, x, gate_up, saves)
+    branch = _times(jnp.dot(hidden.gated, down.T), hidden.r)
+    return branch, _Saved(operands, hidden, branch)
 
 
-_mlp.defvjp(_mlp_forward, _gradients)
+# With `optimize_remat`, the first pass under `jax.checkpoint` writes nothing for the gradient.
+_mlp.defvjp(_mlp_forward, _gradients, optimize_remat=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _normed_mlp(swiglu: FusedProduct, norm: FusedProduct, *operands: jax.Array) -> ResidualStream:
-    x, gate_up, down, residual = operands
-    return normed_linear.fused(norm, _gate(swiglu, x, gate_up), down, residual)[0]
+def _mlp_and_norm(swiglu: FusedProduct, norm: FusedProduct, *operands: jax.Array) -> ResidualStream:
+    return _forward(swiglu, norm, *operands, saves=False)[0]
 
 
-def _normed_forward(
-    swiglu: FusedProduct, norm: FusedProduct, *operands: jax.Array
+def _forward(
+    swiglu: FusedProduct, norm: FusedProduct, *operands: jax.Array, saves: bool = True
 ) -> tuple[ResidualStream, tuple[_Saved, jax.Array, jax.Array]]:
-    saved, residual = _gate_and_save(swiglu, *operands[:3]), operands[3]
-    stream, scale = normed_linear.fused(norm, saved.gated, saved.down, residual)
-    return stream, (saved, stream.branch, scale)
+    x, gate_up, down, residual = operands
+    hidden = _gate(swiglu, x, gate_up, saves)
+    widths = (len(down),) * (2 if saves and hidden.r is not None else 1)
+    y, *rest, scale = product_launch.run(
+        norm, widths, hidden.gated, down, residual, by_row=hidden.r
+    )
+    return ResidualStream(y, y), (_Saved(operands[:3], hidden, rest[0] if rest else None), y, scale)
 
 
-def _normed_backward(
+def _backward(
     swiglu: FusedProduct,
     _: FusedProduct,
     kept: tuple[_Saved, jax.Array, jax.Array],
@@ -131,4 +155,4 @@ def _normed_backward(
     return *_gradients(swiglu, saved, by_h), by_h
 
 
-_normed_mlp.defvjp(_normed_forward, _normed_backward)
+_mlp_and_norm.defvjp(_forward, _backward, optimize_remat=True)

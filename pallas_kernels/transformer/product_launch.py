@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -24,12 +24,20 @@ _NORM_WIDTHS = 128, 256, 512  # A row is one tile, or those of two peers.
 
 
 class FusedProduct(NamedTuple):
-    """A product's epilogue, one of its `configs`, the device's cores, and the norm's epsilon."""
+    """A product's epilogue, one of its `configs`, the device's cores, and the norms' epsilon.
+
+    SwiGLU and its gradient have a second epilogue each, for an MLP that is `normed`.
+    """
 
     kind: Kind
     config: Config
     cores: int
     eps: float = 0.0
+    normed: bool = False
+
+    @property
+    def epilogue(self) -> str:
+        return f"normed_{self.kind}" if self.normed else self.kind
 
 
 def options(kind: Kind, rows: int, inputs: int, width: int) -> tuple[list[Option], str | None]:
@@ -82,11 +90,13 @@ def run(
     x: jax.Array,
     weight: jax.Array,
     *side_inputs: jax.Array,
+    by_row: jax.Array | None = None,
 ) -> tuple[jax.Array, ...]:
     """Returns what the epilogue makes of `x @ weight.T`, as (..., width) for each of `widths`.
 
     `x` is (..., inputs), `weight` is (outputs, inputs), and side inputs have the rows of `x`. All
-    are bfloat16. The norm also returns each row's scale, (...), in float32.
+    are bfloat16. The epilogue also gets `by_row`, (...), in float32. In that form the norm also
+    returns each row's scale, and the normed SwiGLU each row's sum of squares of gate · up.
     """
     # Imported here, because Pallas takes a second to import.
     from pallas_kernels.gemm.hopper import kernel
@@ -105,24 +115,23 @@ def run(
     def as_stack(array: jax.Array) -> jax.Array:
         return jnp.pad(array.reshape(1, rows, -1), [(0, 0), (0, plan.problem.m - rows), (0, 0)])
 
+    tiled_rows = plan.grid[0] * plan.cluster[0] * plan.left.block
     types = [jax.ShapeDtypeStruct((1, plan.problem.m, width), x.dtype) for width in widths]
+    if product.epilogue in ("rms_norm", "normed_swiglu"):
+        types += [jax.ShapeDtypeStruct((plan.grid[1] * plan.cluster[1], tiled_rows), jnp.float32)]
+    finish = getattr(epilogues, product.epilogue)
     if product.kind == "rms_norm":
-        types += [
-            jax.ShapeDtypeStruct((plan.cluster_size, round_up(rows, plan.left.block)), jnp.float32)
-        ]
-    finishes: dict[Kind, Callable[..., Any]] = {
-        "plain": epilogues.plain,
-        "swiglu": epilogues.swiglu,
-        "swiglu_backward": epilogues.swiglu_backward,
-        "rms_norm": functools.partial(epilogues.rms_norm, eps=product.eps),
-    }
+        finish = functools.partial(finish, eps=product.eps)
+    numbers = [] if by_row is None else [jnp.pad(by_row.ravel(), (0, tiled_rows - rows))]
     results = kernel.run(
         Matrix((as_stack(x),)),
         Matrix((weight[None],), transposed=True),
         plan,
         product.cores,
-        Epilogue(f"flyte_gemm_{product.kind}", types, finishes[product.kind]),
+        Epilogue(f"flyte_gemm_{product.epilogue}", types, finish, numbers),
         *map(as_stack, side_inputs),
     )
+    if product.epilogue == "normed_swiglu":  # Each tile has summed its own columns.
+        results[-1] = results[-1].sum(axis=0, keepdims=True)
     trimmed = [y[0, :rows].reshape(leading + y.shape[2:]) for y in results]
     return tuple(platforms.vary_alike(trimmed, like=[x]))

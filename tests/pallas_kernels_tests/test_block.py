@@ -168,41 +168,32 @@ def test_an_outer_derivative_also_gets_the_norms_gradient(backend, rows, inputs,
     check(backend, lambda *operands: jax.vjp(skip, *operands)[0], normed, operands, 128)
 
 
+MLPS_ON_A_GPU = [
+    *[(1100, 512, 1536, option, True) for option in (0, 2, -1)],
+    (82, 200, 256, 0, False),
+    (300, 64, 512, 0, False),
+    (82, 128, 256, 0, True),
+    (1100, 256, 768, 0, True),
+]
+
+
 @pytest.mark.parametrize(
-    ("backend", "rows", "width", "inner", "option", "fuses_norm"),
-    on(TWIN, (5, 128, 256, 0, False))
-    + on(INTERPRETER, (5, 128, 512, 0, False))
-    + on(SLOW_INTERPRETER, (5, 128, 256, -1, True))
-    + on(
-        GPU,
-        *[(1100, 512, 1536, option, True) for option in (0, 2, -1)],
-        (82, 200, 256, 0, False),
-        (300, 64, 512, 0, False),
-        (82, 128, 256, 0, True),
-    ),
+    ("backend", "rows", "width", "inner", "option", "fuses_norm", "is_normed"),
+    on(TWIN, (5, 128, 256, 0, False, False), (5, 128, 256, 0, False, True))
+    + on(INTERPRETER, (5, 128, 512, 0, False, False))
+    + on(SLOW_INTERPRETER, (5, 128, 256, -1, True, False), (5, 128, 256, -1, True, True))
+    + on(GPU, *[(*case, is_normed) for case in MLPS_ON_A_GPU for is_normed in (False, True)]),
 )
-def test_mlp(backend, rows, width, inner, option, fuses_norm):
+def test_mlp(backend, rows, width, inner, option, fuses_norm, is_normed):
     norm = config_of("rms_norm", width, option) if fuses_norm else None
     kernels = layer_kernels(backend, swiglu=config_of("swiglu", inner, option), norm=norm)
 
     def function(x, *weights):
-        stream = ResidualStream(x, x)
-        return rejoined(transformer.mlp_and_norm(kernels, stream, *map(Dense, weights), EPS))
-
-    operands = [operand((rows, width), "bfloat16"), weight(2 * inner, width), weight(width, inner)]
-    check(backend, function, gated, operands, width)
-
-
-@pytest.mark.parametrize(("backend", "rows", "width", "inner"), on(TWIN, (5, 128, 256)))
-def test_normed_mlp(backend, rows, width, inner):
-    kernels = layer_kernels(backend)
-
-    def function(x, *weights):
         stream, weights = ResidualStream(x, x), map(Dense, weights)
-        return rejoined(transformer.mlp_and_norm(kernels, stream, *weights, EPS, normed=True))
+        return rejoined(transformer.mlp_and_norm(kernels, stream, *weights, EPS, is_normed))
 
     operands = [operand((rows, width), "bfloat16"), weight(2 * inner, width), weight(width, inner)]
-    check(backend, function, gated_and_normed, operands, width)
+    check(backend, function, gated_and_normed if is_normed else gated, operands, width)
 
 
 @pytest.mark.lowering

@@ -93,6 +93,12 @@ class WarpgroupTile(NamedTuple):
         sums = jnp.sum(values, axis=1)
         return sums + self.exchange.exchange(self.consumer, sums) if self.exchange else sums
 
+    def load_by_row(self, numbers: Ref) -> jax.Array:
+        """Returns its rows' part of `numbers`, which has one for each row of the result."""
+        first = self.tile.i * self.schedule.left.block + self.row
+        own = numbers.at[pl.ds(first, self.schedule.register_block[0])]
+        return plgpu.load(own, layout=stages.WGMMA.reduce(1), optimized=False)
+
     def store_by_row(self, numbers: jax.Array, output: int) -> None:
         """Stores a number for each row, in an output that is indexed [tile's column, row]."""
         rows = pl.ds(self.tile.i * self.schedule.left.block + self.row, len(numbers))
@@ -136,8 +142,11 @@ class Epilogue(NamedTuple):
       name: The kernel's name in a profile.
       outputs: The types of its outputs.
       finish: Takes a consumer's tile and its float32 sums, and returns the subtiles to store.
+      by_row: Arrays with a number for each row of whole tiles. `finish` also takes its rows' part
+        of each.
     """
 
     name: str
     outputs: Sequence[jax.ShapeDtypeStruct]
-    finish: Callable[[WarpgroupTile, jax.Array], list[Subtile]]
+    finish: Callable[..., list[Subtile]]
+    by_row: Sequence[jax.Array] = ()

@@ -55,7 +55,9 @@ def run(
     return launch.run(
         epilogue.name,
         functools.partial(pipeline.kernel, schedule, epilogue, specs),
-        inputs=pipeline.Inputs(lefts + rights * schedule.parts, roots, side_inputs),
+        inputs=pipeline.Inputs(
+            lefts + rights * schedule.parts, roots, side_inputs, epilogue.by_row
+        ),
         outputs=epilogue.outputs,
         scratch=pipeline.Scratch.types(schedule),
         programs=fewest if config.persistent else schedule.tiles,

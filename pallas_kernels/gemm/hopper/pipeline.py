@@ -55,11 +55,13 @@ class Inputs(NamedTuple):
       planes: Those of the left and then of the right operand.
       roots: The roots of the left and the right operand's scales, if the scheme scales.
       side_inputs: What the epilogue reads.
+      by_row: The epilogue's numbers for each row.
     """
 
     planes: Sequence[Ref]
     roots: Sequence[Ref]
     side_inputs: Sequence[Ref]
+    by_row: Sequence[Ref]
 
 
 def kernel(
@@ -71,7 +73,7 @@ def kernel(
     scratch: Scratch,
 ) -> None:
     """The body of one program. `specs` says where the blocks of each of `inputs.planes` lie."""
-    consume = functools.partial(_consume, schedule, scratch, epilogue, inputs.roots, outs)
+    consume = functools.partial(_consume, schedule, scratch, epilogue, inputs, outs)
     producers = [functools.partial(_produce, schedule, scratch, specs, inputs)]
     producers += [functools.partial(_convert, schedule, scratch)] * schedule.right.converts
     registers = schedule.registers if schedule.trades_registers else None
@@ -158,7 +160,7 @@ def _consume(
     schedule: Schedule,
     scratch: Scratch,
     epilogue: Epilogue,
-    roots: Sequence[Ref],
+    inputs: Inputs,
     outs: Sequence[Ref],
     consumer: jax.Array,
 ) -> None:
@@ -169,8 +171,10 @@ def _consume(
     def multiply(wave: Index, deferred: Sequence[Store] = ()) -> list[Subtile]:
         own = own_tile(wave)
         mainloop = Mainloop(schedule, scratch.ring, scratch.converted, own.tile.start, own.row)
+        numbers = list(map(own.load_by_row, inputs.by_row))  # The product hides their latency.
         sums = mainloop.run(deferred)
-        return epilogue.finish(own, own.undo_scaling(sums, *roots) if roots else sums)
+        sums = own.undo_scaling(sums, *inputs.roots) if inputs.roots else sums
+        return epilogue.finish(own, sums, *numbers)
 
     def stores(wave: Index, subtiles: Sequence[Subtile]) -> list[Store]:
         own = own_tile(wave)
