@@ -58,6 +58,17 @@ class Block:
         return 1 if self.tiled else self.shape[1] // self.strip
 
 
+def unaligned_block(shape: tuple[int, int], dtype: np.dtype, row_length: int) -> Block:
+    """Returns the buffer for a block of a matrix whose rows, of `row_length`, are not aligned.
+
+    Its rows have room for one more chunk, and end as far into a chunk as the matrix's do. They are
+    so many that the buffer ends on a whole chunk, where the next stage's can start.
+    """
+    chunk = CHUNK_BYTES // dtype.itemsize
+    pitch = shape[1] + chunk + row_length % chunk
+    return Block((round_up(shape[0], chunk), pitch), dtype, pitch)
+
+
 def footprint(buffers: Iterable[tuple[int, Block]], barriers: int = 0) -> int:
     """Returns the SMEM bytes of a kernel that has `barriers`, and so many copies of each block."""
     sizes = (round_up(copies * block.nbytes, _ALIGNMENT) for copies, block in buffers)

@@ -8,6 +8,7 @@ import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.experimental.pallas.tpu as pltpu
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -51,6 +52,7 @@ def _stand_ins():
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
     from jax._src.state.primitives import ref_set
 
+    from pallas_kernels.gemm import ptx
     from pallas_kernels.hopper import intrinsics
 
     races = gpu_callbacks.GPURaceDetectionState
@@ -64,6 +66,21 @@ def _stand_ins():
     yield mock.patch.object(intrinsics, "untiled", lambda buffer: buffer)
     yield mock.patch.object(intrinsics, "any_in_warp", lambda conditions: conditions.any())
     yield mock.patch.object(primitives, "wgmma_accumulator_store", lambda a, x: ref_set(a, ..., x))
+    yield mock.patch.object(ptx, "copy_chunks", _copy_chunks)
+    yield mock.patch.multiple(ptx, commit_copies=lambda: None, wait_for_copies=lambda pending: None)
+
+
+def _copy_chunks(stack, row, column, buffer, place, sizes, stride):
+    """The interpreter cannot run PTX. These copies are done at once, and only if aligned."""
+    chunk, first = 16 // stack.dtype.itemsize, row * stack.shape[-1] + column
+    assert buffer.size % chunk == stride % chunk == 0
+    within = jnp.arange(chunk)[None, :, None]
+    offsets = stride * jnp.arange(len(sizes))[:, None, None] + within
+    sizes = jnp.where((first | place)[None] % chunk == 0, jnp.stack(sizes), -1)[:, None]
+    values = stack[...].ravel()[first[None, None] + offsets]
+    values = jnp.where(within * stack.dtype.itemsize < sizes, values, 0)
+    places = jnp.where(sizes < 0, buffer.size, place[None, None] + offsets)
+    buffer[...] = buffer[...].ravel().at[places].set(values, mode="drop").reshape(buffer.shape)
 
 
 def _run_on_accumulator(body):

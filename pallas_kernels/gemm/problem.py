@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.bits import Planes
+from pallas_kernels.tiers import CHUNK_BYTES
 
 T = TypeVar("T")
 Precision = Literal["fast", "high", "highest"]
@@ -79,6 +80,11 @@ class Operand:
     def as_stored(self, outer: T, k: T) -> tuple[T, T]:
         """Puts two things, for the axis that is kept and for K, in the order of the stored axes."""
         return (outer, k) if self.k_major else (k, outer)
+
+    def is_aligned(self, size: int, k: int) -> bool:
+        """Whether, with axes of these lengths, every stored row starts on a whole chunk."""
+        _, columns = self.as_stored(size, k)
+        return all(columns * dtype.itemsize % CHUNK_BYTES == 0 for dtype in self.dtypes)
 
 
 @dataclasses.dataclass(frozen=True)

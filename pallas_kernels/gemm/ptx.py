@@ -1,5 +1,6 @@
 """What the product's kernels need and Pallas does not offer, written in Mosaic GPU and PTX."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,8 @@ from jaxlib.mlir.dialects import llvm
 from pallas_kernels.hopper.ring import Index, Ref
 from pallas_kernels.tiers import CHUNK_BYTES
 
-_THREADS = 128
+THREADS = 128
+_ONE_EACH = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
 _CORNER = (plgpu.Layout.WG_SPLAT(()),) * 2  # The types of a row and a column.
 # jax 0.12 must be told that a kernel's input is only read, and jax 0.11 cannot be.
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
@@ -32,7 +34,7 @@ def copy_async(matrix: Ref, row: Index, column: Index, panel: Ref) -> None:
     (height, width), (rows, columns) = panel.shape, matrix.shape
     chunk = CHUNK_BYTES // panel.dtype.itemsize  # The elements that a thread copies at a time.
     across = width // chunk  # The threads that copy one row.
-    assert height * across % _THREADS == 0
+    assert height * across % THREADS == 0
     swizzle = plgpu.SwizzleTransform(across * CHUNK_BYTES)  # type: ignore[abstract]
 
     @plgpu.inline_mgpu(arg_types=(_INPUT, *_CORNER, plgpu.RefType((swizzle,))))
@@ -43,7 +45,7 @@ def copy_async(matrix: Ref, row: Index, column: Index, panel: Ref) -> None:
         source = _wide(row) * columns + _wide(column)
         # The swizzle XORs a chunk's place with the number of its 128-byte line.
         destination = (thread ^ (thread // 8 % across)) * chunk
-        for i in range(0, height, _THREADS // across):
+        for i in range(0, height, THREADS // across):
             is_inside = _value((row + i < rows) & (column < columns))
             bytes_read = arith.select(is_inside, mgpu.c(CHUNK_BYTES, int32), mgpu.c(0, int32))
             to = llvm.ptrtoint(int32, _pointer(panel, destination, i * width))
@@ -51,6 +53,51 @@ def copy_async(matrix: Ref, row: Index, column: Index, panel: Ref) -> None:
             _assembly(text, "r,l,r,", to, _pointer(matrix, source, i * columns), bytes_read)
 
     copy(matrix, jnp.int32(row), jnp.int32(column), panel)
+
+
+def thread_numbers() -> jax.Array:
+    """Returns 0 to 127, in an array of which each thread of the warpgroup holds one element."""
+    return plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=_ONE_EACH)
+
+
+def copy_chunks(
+    stack: Ref,
+    row: jax.Array,
+    column: jax.Array,
+    buffer: Ref,
+    place: jax.Array,
+    sizes: Sequence[jax.Array],
+    stride: int,
+) -> None:
+    """Has each thread start to copy chunks, `stride` values apart. Arrays are as `thread_numbers`.
+
+    Its first chunk is at (`row`, `column`), with rows counted over all of `stack`, and goes to
+    value number `place` of `buffer`. So many bytes as `sizes` says are read of each chunk, and the
+    rest become zeros. A chunk of negative size is left out.
+    """
+    itemsize = stack.dtype.itemsize
+    copies = (
+        f"""setp.ge.s32 wanted, ${5 + i}, 0;
+        @wanted cp.async.cg.shared.global [to+{skip}], [from+{skip}], {CHUNK_BYTES}, ${5 + i};"""
+        for i, skip in enumerate(range(0, len(sizes) * stride * itemsize, stride * itemsize))
+    )
+    text = f"""{{
+        .reg .pred wanted; .reg .b64 from; .reg .b32 to;
+        cvt.s64.s32 from, $3;
+        mad.wide.s32 from, $2, {stack.shape[-1]}, from;
+        mad.lo.s64 from, from, {itemsize}, $0;
+        mad.lo.s32 to, $4, {itemsize}, $1;
+        {" ".join(copies)}
+    }}"""
+    arrays = row, column, place, *sizes
+
+    @plgpu.inline_mgpu(arg_types=(_INPUT, plgpu.RefType(), *[_ONE_EACH] * len(arrays)))
+    def copy(_: Any, stack: ir.Value, buffer: ir.Value, *arrays: mgpu.FragmentedArray) -> None:
+        to = llvm.ptrtoint(ir.IntegerType.get_signless(32), utils.memref_ptr(buffer))
+        numbers = [vector.extract(_value(array), [], [0]) for array in arrays]
+        _assembly(text, "l,r," + "r," * len(numbers), utils.memref_ptr(stack), to, *numbers)
+
+    copy(stack, buffer, *arrays)
 
 
 def commit_copies() -> None:

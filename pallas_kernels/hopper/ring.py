@@ -90,6 +90,11 @@ class Ring(NamedTuple):
     def stages(self) -> int:
         return self.buffers[0].shape[0]
 
+    def blocks(self, step: Index) -> list[Ref]:
+        """Returns the blocks of a step, to a warpgroup that has acquired or awaited them."""
+        stage = self._stage(step)
+        return [buffer.at[stage] for buffer in self.buffers]
+
     # For the producer.
 
     def split_last_block(self, parts: int) -> Self:
@@ -110,6 +115,10 @@ class Ring(NamedTuple):
     def commit(self, step: Index) -> None:
         """Hands the blocks of a step, which this warpgroup has stored, to the consumers."""
         plgpu.commit_smem()  # `wgmma` does not otherwise see ordinary stores.
+        self.arrive(step)
+
+    def arrive(self, step: Index) -> None:
+        """Says that a block of a step is there, for consumers that read it with ordinary loads."""
         plgpu.barrier_arrive(self.full.at[self._stage(step)])
 
     def fetch(

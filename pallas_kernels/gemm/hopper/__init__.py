@@ -1,5 +1,7 @@
 """The Hopper back end of the product: which scheme and config it takes."""
 
+from collections.abc import Iterator
+
 import jax
 
 from pallas_kernels import dispatch
@@ -54,8 +56,18 @@ def _plan_scheme(call: Call, scheme: SplitScheme, device: Device) -> tuple[Sched
 
 def _explain(call: Call, device: Device) -> Explanation:
     schedule, reason = plan(call, device)
+    reason = " ".join([reason, *_describe_unaligned(schedule)])
     config, scheme = schedule.config, schedule.scheme.name
     return Explanation("mosaic_gpu", reason, config.strategy, config, schedule.smem_bytes, scheme)
+
+
+def _describe_unaligned(schedule: Schedule) -> Iterator[str]:
+    """Yields a sentence for each operand that TMA cannot copy as it is, unless it is packed."""
+    for side, pads in zip((schedule.left, schedule.right), schedule.pads, strict=True):
+        if side.unaligned:
+            yield f"{'AB'[side.index]} is not aligned, and cp.async reads it in place."
+        elif pads and not side.packs:
+            yield f"{'AB'[side.index]} is padded on every call."
 
 
 def _run(call: Call, device: Device, a: Matrix, b: Matrix) -> jax.Array:

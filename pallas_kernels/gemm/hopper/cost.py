@@ -17,6 +17,12 @@ _SCALED_PACK_SLOWDOWN = 1.23  # Beside a plain copy.
 _SCALED_STEP_SLOWDOWN = {256: 1.04, 128: 1.22}  # By the tile's width. Narrow tiles load more.
 _SCALED_PACK_LATENCY = 2  # Microseconds.
 
+# These are set from timings of products whose rows are not aligned.
+_PADDING_PACK_SLOWDOWN = 1.8  # Beside the pack kernel.
+_UNALIGNED_SLOWDOWN = 1.4  # Of converting in registers, with one load for each value.
+_CYCLES_PER_CP_ASYNC = 45  # The producer's, to copy a cache line from each of 16 rows.
+_CYCLES_PER_GROUP = 100  # To wait for a step's copies.
+
 
 @dataclasses.dataclass(frozen=True)
 class Constants:
@@ -72,12 +78,15 @@ def estimate(schedule: Schedule, cores: int, c: Constants = FITTED) -> float:
     in_hbm *= 1 + c.crowding * schedule.smem_bytes / SMEM_BYTES
     time = c.launch + c.per_split * schedule.splits + _overlap(on_chip, in_hbm)
 
-    copies: list[float] = [6 * values(side) for side in sides if side.packs]
+    padded = list(zip(sides, schedule.pads, strict=True))
+    copies = [
+        6 * values(side) * _PADDING_PACK_SLOWDOWN**pads for side, pads in padded if side.packs
+    ]
     if schedule.scheme.is_scaled:
         copies = [_SCALED_PACK_SLOWDOWN * (problem.operand_bytes + 4 * problem.values)]
         time += _SCALED_PACK_LATENCY
-    for side, padded in zip(sides, schedule.padded_shapes, strict=True):
-        if side.transposes or padded != side.operand.as_stored(side.size, problem.k):
+    for side, pads in padded:
+        if side.transposes or (pads and not side.packs):
             copies.append(2 * side.operand.itemsize * values(side))
     if schedule.splits > 1:
         copies.append(written)
@@ -95,6 +104,7 @@ def _step_cycles(schedule: Schedule, c: Constants) -> float:
 
     tensor_cores = passes * left.block * right.block * block_k / 2048
     converting = left.converts * c.per_value_in_registers * schedule.register_block[0] * block_k
+    converting *= _UNALIGNED_SLOWDOWN**left.unaligned
     # A consumer waits for its own products, so only the other consumer can fill that time.
     consumer = tensor_cores / schedule.consumers + converting + c.tensor_core_latency
     converter = right.converts * (c.converter_latency + c.per_value_staged * right.block * block_k)
@@ -103,14 +113,24 @@ def _step_cycles(schedule: Schedule, c: Constants) -> float:
     smem += 2 * passes * block_k * right.block * left.block // WGMMA_ROWS
     smem += block_k * left.block * (left.operand.itemsize if left.converts else 2 * passes)
 
-    return c.per_step + _overlap(
-        tensor_cores,
-        consumer,
-        converter,
-        smem / c.smem_rate,
-        loaded / c.l2_rate,
-        c.per_copy * sum(block.panels for block in blocks),
-        (c.load_latency + converter + consumer) / schedule.config.stages,
+    copying = c.per_copy * sum(block.panels for block in blocks)
+    if left.unaligned:
+        rows, columns = left.operand.as_stored(left.block, block_k)
+        lines = sum(cdiv(columns * dtype.itemsize, 128) + 1 for dtype in left.operand.dtypes)
+        copying += _CYCLES_PER_CP_ASYNC * lines * rows / 16
+
+    return (
+        c.per_step
+        + _CYCLES_PER_GROUP * left.unaligned
+        + _overlap(
+            tensor_cores,
+            consumer,
+            converter,
+            smem / c.smem_rate,
+            loaded / c.l2_rate,
+            copying,
+            (c.load_latency + converter + consumer) / (schedule.config.stages - left.unaligned),
+        )
     )
 
 

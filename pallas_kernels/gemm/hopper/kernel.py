@@ -1,6 +1,7 @@
-"""The launch of the Hopper GEMM: operands that TMA can copy, and where their blocks lie."""
+"""The launch of the Hopper GEMM: operands that it can copy, and where their blocks lie."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -77,8 +78,8 @@ def _prepare(
     stacks = list(map(_aligned_stack, operands, sides, schedule.padded_shapes))
     splits = [functools.partial(schedule.scheme.split, side.index) for side in sides]
     if not schedule.scheme.is_scaled:
-        each = zip(stacks, sides, splits, strict=True)
-        return [pack(stack, split) if side.packs else stack for stack, side, split in each], []
+        each = zip(stacks, sides, splits, schedule.pads, strict=True)
+        return list(itertools.starmap(_unscaled, each)), []
 
     def strips(stack: Planes, side: Side) -> Strips:
         operand = Operand(tuple(plane.dtype for plane in stack), side.operand.k_major)
@@ -93,12 +94,23 @@ def _prepare(
     return [(stack,) for stack in terms], list(map(for_each_product, roots, operands))
 
 
+def _unscaled(stack: Planes, side: Side, split: scaled_pack.Split, is_padded: bool) -> Planes:
+    """Returns the terms of an operand that is packed, and the planes of any other."""
+    if not side.packs:
+        return stack
+    # XLA pads and splits in one pass, where the pack kernel would have to read a padded copy.
+    return split(stack) if is_padded else pack(stack, split)
+
+
 def _aligned_stack(x: Matrix, side: Side, padded: tuple[int, int]) -> Planes:
     """Returns the planes in the order that `side` wants, with one batch axis, padded for TMA."""
     x = x.stored(transposed=not side.operand.k_major)
     *_, rows, columns = x.planes[0].shape
+    stack = tuple(plane.reshape(-1, rows, columns) for plane in x.planes)
+    if padded == (rows, columns):
+        return stack
     padding = (0, 0), (0, padded[0] - rows), (0, padded[1] - columns)
-    return tuple(jnp.pad(plane.reshape(-1, rows, columns), padding) for plane in x.planes)
+    return tuple(jnp.pad(plane, padding) for plane in stack)
 
 
 def _column_in_part(first: int, tile: WorkTile) -> jax.Array:

@@ -3,7 +3,8 @@
 Each warpgroup has one role. The producer keeps a ring of stages in SMEM full. One or two consumers
 multiply from it, each for its own rows of the tile, and an epilogue says what they store. If the
 right operand is converted in the kernel, a converter stands between them, and passes its terms on
-through a second, shorter ring.
+through a second, shorter ring. The producer copies with TMA, and with `cp.async` where the left
+operand's rows are not aligned.
 """
 
 import functools
@@ -17,6 +18,7 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.gemm import unaligned
 from pallas_kernels.gemm.hopper import stages
 from pallas_kernels.gemm.hopper.epilogue import Epilogue, Subtile, WarpgroupTile, WorkTile
 from pallas_kernels.gemm.hopper.mainloop import Mainloop, Store
@@ -73,7 +75,7 @@ def kernel(
     scratch: Scratch,
 ) -> None:
     """The body of one program. `specs` says where the blocks of each of `inputs.planes` lie."""
-    consume = functools.partial(_consume, schedule, scratch, epilogue, inputs, outs)
+    consume = functools.partial(_consume, schedule, scratch, epilogue, specs, inputs, outs)
     producers = [functools.partial(_produce, schedule, scratch, specs, inputs)]
     producers += [functools.partial(_convert, schedule, scratch)] * schedule.right.converts
     registers = schedule.registers if schedule.trades_registers else None
@@ -110,18 +112,45 @@ def _order(schedule: Schedule, step: jax.Array) -> tuple[jax.Array, jax.Array | 
     return chunk * schedule.chunk + offset - sweep * length, jnp.int32(schedule.sweeps - 1 - sweep)
 
 
+def _left_windows(
+    schedule: Schedule, specs: Sequence[plgpu.BlockSpec], inputs: Inputs, tile: WorkTile, k: Index
+) -> list[unaligned.Window]:
+    """Returns a step's block of each plane of the left operand, if that is unaligned."""
+    if not schedule.left.unaligned:
+        return []
+    assert specs[0].index_map is not None
+    matrix, i, j = specs[0].index_map(tile, k, None)
+    shape = schedule.left.operand.as_stored(schedule.left.block, schedule.config.block_k)
+    planes = inputs.planes[: len(schedule.left_blocks)]
+    return [unaligned.Window(p, (matrix, i * shape[0], j * shape[1]), shape) for p in planes]
+
+
 def _produce(
     schedule: Schedule, scratch: Scratch, specs: Sequence[plgpu.BlockSpec], inputs: Inputs
 ) -> None:
     steps, ring, waves = schedule.steps, scratch.ring, launch.count_waves(schedule.tiles)
-    by_parts = ring.split_last_block(schedule.parts)
+    first = len(schedule.left_blocks) * schedule.left.unaligned  # Of the planes that TMA copies.
+    by_tma = ring._replace(buffers=ring.buffers[first:]).split_last_block(schedule.parts)
+
+    def commit_oldest(step: jax.Array) -> None:
+        """Pallas cannot have `cp.async` signal a barrier, so each step waits for the oldest."""
+        unaligned.wait(pending=ring.stages - 2)
+
+        @pl.when(step >= ring.stages - 1)
+        def _() -> None:
+            for _ in schedule.left_blocks:
+                ring.arrive(step - (ring.stages - 1))
 
     def load_operands(tile: WorkTile) -> None:
         @pl.loop(0, steps)
         def _(step: jax.Array) -> None:
             number, (k, term) = tile.start + step, _order(schedule, step)
             k = tile.split * schedule.k_blocks + k
-            by_parts.fetch(number, inputs.planes, specs, tile, k, term)
+            if schedule.left.unaligned:
+                commit_oldest(number)
+            by_tma.fetch(number, inputs.planes[first:], specs[first:], tile, k, term)
+            for i, window in enumerate(_left_windows(schedule, specs, inputs, tile, k)):
+                window.fetch(ring.blocks(number)[i])
 
     def load_side_input(tile: WorkTile, array: Ref) -> None:
         """Loads a tile of `array` through the ring, two left-sized blocks to a stage."""
@@ -139,7 +168,10 @@ def _produce(
         for array in inputs.side_inputs:
             load_side_input(tile, array)
 
-    ring.drain(_count_steps(schedule, waves))
+    end = _count_steps(schedule, waves)
+    if schedule.left.unaligned:
+        pl.loop(end, end + ring.stages - 1)(commit_oldest)
+    ring.drain(end)
 
 
 def _convert(schedule: Schedule, scratch: Scratch) -> None:
@@ -160,6 +192,7 @@ def _consume(
     schedule: Schedule,
     scratch: Scratch,
     epilogue: Epilogue,
+    specs: Sequence[plgpu.BlockSpec],
     inputs: Inputs,
     outs: Sequence[Ref],
     consumer: jax.Array,
@@ -169,8 +202,11 @@ def _consume(
         return WarpgroupTile(schedule, *buffers, outs, consumer, _schedule_tile(schedule, wave))
 
     def multiply(wave: Index, deferred: Sequence[Store] = ()) -> list[Subtile]:
-        own = own_tile(wave)
-        mainloop = Mainloop(schedule, scratch.ring, scratch.converted, own.tile.start, own.row)
+        own, buffers = own_tile(wave), list(scratch.ring.buffers)
+        for i, window in enumerate(_left_windows(schedule, specs, inputs, own.tile, 0)):
+            buffers[i] = window.view(buffers[i])  # Every step of a tile starts alike in a chunk.
+        ring = scratch.ring._replace(buffers=buffers)
+        mainloop = Mainloop(schedule, ring, scratch.converted, own.tile.start, own.row)
         numbers = list(map(own.load_by_row, inputs.by_row))  # The product hides their latency.
         sums = mainloop.run(deferred)
         sums = own.undo_scaling(sums, *inputs.roots) if inputs.roots else sums

@@ -18,11 +18,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import bits
+from pallas_kernels.gemm import unaligned
 from pallas_kernels.gemm.hopper.stages import contiguous_layout
 from pallas_kernels.gemm.hopper.strips import Strips
 from pallas_kernels.gemm.schemes import scaling
 from pallas_kernels.hopper import launch
-from pallas_kernels.hopper.ring import Ref, store_unoptimized
+from pallas_kernels.hopper.ring import Index, Ref, store_unoptimized
+from pallas_kernels.tiers import unaligned_block
 
 Split = Callable[[Sequence[jax.Array]], bits.Planes]
 Packed = tuple[jax.Array, jax.Array]
@@ -41,7 +43,7 @@ class Job(NamedTuple):
 
 
 def pack(jobs: Sequence[Job], operands: Sequence[bits.Planes]) -> Sequence[Packed]:
-    """Scales and splits stacks of matrices, whose rows are a multiple of 16 bytes.
+    """Scales and splits stacks of matrices.
 
     They share a launch, because one operand alone often has too few strips to keep HBM busy.
 
@@ -137,14 +139,53 @@ class _Strip:
 
         zeros = plgpu.layout_cast(jnp.zeros(self.strips.block, jnp.float32), self._layout)
         unknown = plgpu.layout_cast(jnp.zeros(self.strips.lines, jnp.int32), self._line_layout)
+        carry = unknown if exponents is None else exponents, zeros
+        if self.strips.is_aligned:
+            return self._pipeline(step, self.planes, carry)
+        shape, stages = self.strips.block, self.strips.stages
+        blocks = (unaligned_block(shape, p.dtype, p.shape[-1]) for p in self.planes)
+        buffers = [plgpu.SMEM((stages, *block.shape), block.dtype) for block in blocks]
+        return pl.run_scoped(functools.partial(self._pipeline_unaligned, step, carry), buffers)
+
+    def _pipeline(self, step: Callable[..., Any], planes: Sequence[Ref], carry: Any) -> Any:
+        """Folds `step` over the blocks of `planes` and of the two terms, which TMA copies."""
         return plgpu.emit_pipeline(
             step,
             grid=(self.strips.steps,),
-            in_specs=[self._spec(self.matrix)] * len(self.planes),
+            in_specs=[self._spec(self.matrix)] * len(planes),
             out_specs=[self._spec(self.matrix + term * self.strips.matrices) for term in (0, 1)],
             max_concurrent_steps=self.strips.stages,
-            init_carry=(unknown if exponents is None else exponents, zeros),
-        )(*self.planes, self.terms, self.terms)
+            init_carry=carry,
+        )(*planes, self.terms, self.terms)
+
+    def _pipeline_unaligned(
+        self, step: Callable[..., Any], carry: Any, buffers: Sequence[Ref]
+    ) -> Any:
+        """The same, for planes that TMA cannot copy. They go through a ring of `buffers`."""
+        strips, ahead = self.strips, self.strips.stages - 1
+
+        def windows(k: Index) -> list[tuple[unaligned.Window, Ref]]:
+            corner = strips.operand.as_stored(self.index * strips.lines, k * strips.depth)
+            stage = lax.rem(k, jnp.int32(strips.stages))
+            return [
+                (unaligned.Window(plane, (self.matrix, *corner), strips.block), buffer.at[stage])
+                for plane, buffer in zip(self.planes, buffers, strict=True)
+            ]
+
+        def fetch(k: jax.Array) -> None:
+            unaligned.wait(pending=ahead - 1)
+
+            @pl.when(k < strips.steps)
+            def _() -> None:
+                for window, buffer in windows(k):
+                    window.fetch(buffer)
+
+        def fetch_and_step(indices: tuple[jax.Array], *rest: Any) -> Any:
+            fetch(indices[0] + ahead)
+            return step(indices, *(w.view(buffer) for w, buffer in windows(indices[0])), *rest)
+
+        pl.loop(0, ahead)(fetch)
+        return self._pipeline(fetch_and_step, [], carry)
 
     def largest_by_line(self, magnitudes: jax.Array) -> jax.Array:
         return jnp.max(magnitudes, axis=self.strips.k_axis)
@@ -167,8 +208,9 @@ class _Strip:
 
     @property
     def _layout(self) -> Any:
-        width = min(self.strips.block[1], 128)
-        return contiguous_layout(512 // width, width)  # Mosaic reduces runs of four at most.
+        run = 4 if self.strips.is_aligned else 1  # Mosaic reduces runs of four at most.
+        width = min(self.strips.block[1], 32 * run)
+        return contiguous_layout(128 * run // width, width)
 
     @property
     def _line_layout(self) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from pallas_kernels.gemm.config import STRATEGIES, Config, Strategy, is_packed
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Operand, Problem
 from pallas_kernels.gemm.schemes.base import SplitScheme
-from pallas_kernels.tiers import SMEM_BYTES, Block, cdiv, footprint, round_up
+from pallas_kernels.tiers import SMEM_BYTES, Block, cdiv, footprint, round_up, unaligned_block
 
 WGMMA_ROWS = 64
 CONVERTED_STAGES = 2  # One is written while the other is multiplied.
@@ -40,6 +40,7 @@ class Side:
       packs: Whether the pack kernel makes its terms.
       converts: Whether the GEMM makes its terms.
       transposes: Whether it is copied into the other storage order first.
+      unaligned: Whether `cp.async` reads it in place, because TMA could copy it only if padded.
     """
 
     index: int
@@ -49,6 +50,7 @@ class Side:
     packs: bool
     converts: bool
     transposes: bool
+    unaligned: bool = False
 
     @classmethod
     def of(cls, index: int, problem: Problem, scheme: SplitScheme, config: Config) -> Self:
@@ -95,7 +97,13 @@ class Schedule:
         left, right = (b, a) if config.swap else (a, b)
         # Passes that share no term load the most for their arithmetic, so two tiles share a block.
         pairs = scheme.is_scaled and right.block >= 128 and cdiv(left.size, left.block) % 2 == 0
-        return cls(problem, scheme, config, left, right, cluster=(1 + pairs, 1))
+        by_tma = cls(problem, scheme, config, left, right, cluster=(1 + pairs, 1))
+        # A single pass runs on while the next step starts, so its operands cannot be in registers.
+        if left.packs or len(scheme.passes) == 1 or not by_tma.pads[0]:
+            return by_tma
+        left = dataclasses.replace(left, converts=True, unaligned=True)
+        in_place = dataclasses.replace(by_tma, left=left)
+        return by_tma if in_place.obstacle else in_place  # Its blocks are a little larger.
 
     # The division of the work.
 
@@ -229,6 +237,8 @@ class Schedule:
 
     def _for_registers(self, dtype: np.dtype) -> Block:
         rows, columns = self.left.operand.as_stored(self.left.size, self.problem.k)
+        if self.left.unaligned:
+            return unaligned_block(self._shape(self.left), dtype, columns)
         # A first term that `wgmma` reads in place saves registers, but is not worth padding for.
         if (
             dtype == self.scheme.term_dtype
@@ -254,9 +264,8 @@ class Schedule:
 
         def padded(side: Side, blocks: list[Block]) -> tuple[int, int]:
             rows, columns = side.operand.as_stored(side.size, self.problem.k)
-            if self.scheme.is_scaled:  # The pack kernel copies by TMA, and pads what it writes.
-                stored = (self.problem.a, self.problem.b)[side.index]
-                return rows, round_up(columns, 16 // stored.dtypes[-1].itemsize)
+            if side.unaligned or self.scheme.is_scaled:  # Its pack kernel pads what it writes.
+                return rows, columns
             if side.packs:
                 return round_up(rows, 8), round_up(columns, 64)
             if blocks[0].tiled:
@@ -264,6 +273,14 @@ class Schedule:
             return rows, round_up(columns, 16 // blocks[-1].dtype.itemsize)
 
         return padded(self.left, self.left_blocks), padded(self.right, self.right_blocks)
+
+    @property
+    def pads(self) -> tuple[bool, ...]:
+        """Whether the left and the right operand are copied, to give them those shapes."""
+        stored = (
+            side.operand.as_stored(side.size, self.problem.k) for side in (self.left, self.right)
+        )
+        return tuple(a != b for a, b in zip(stored, self.padded_shapes, strict=True))
 
     @property
     def out_columns(self) -> int:
@@ -308,7 +325,7 @@ class Schedule:
     @property
     def registers(self) -> tuple[int, int, int]:
         """For a thread of a consumer, of the producer and of the converter, after trading."""
-        producer, converter = 24, 40 * self.right.converts
+        producer, converter = 40 if self.left.unaligned else 24, 40 * self.right.converts
         rest = self._equal_share * self.warpgroups - producer - converter
         return min(240, rest // self.consumers // 8 * 8), producer, converter
 

@@ -18,7 +18,8 @@ from pallas_kernels.hopper.ring import Index, Ref, store_unoptimized, window
 WGMMA = plgpu.Layout.WGMMA
 
 # The same elements in the same threads, loaded one at a time. That transposes types for which the
-# hardware has no transposing load, and is faster than exchanging them between threads.
+# hardware has no transposing load, and is faster than exchanging them between threads. It also
+# serves rows that start anywhere.
 _WGMMA_SCALARS = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))),
     warp_dims=(-8,),
@@ -57,7 +58,8 @@ def convert_in_registers(
     """Kern, for the left operand: loads a consumer's rows of the planes and splits them."""
 
     def load(view: Ref) -> jax.Array:
-        if schedule.left.operand.k_major or view.dtype == jnp.bfloat16:
+        left = schedule.left
+        if (left.operand.k_major or view.dtype == jnp.bfloat16) and not left.unaligned:
             return plgpu.load(view, layout=WGMMA)
         return plgpu.layout_cast(plgpu.load(view, layout=_WGMMA_SCALARS, optimized=False), WGMMA)
 

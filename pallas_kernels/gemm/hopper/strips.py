@@ -22,7 +22,6 @@ class Strips:
       operand: How it is stored. A line is contiguous if it is K-major.
       lines: The lines of one program.
       depth: The part of K in one block.
-      stages: The blocks that a program has in flight.
     """
 
     matrices: int
@@ -31,7 +30,6 @@ class Strips:
     operand: Operand
     lines: int
     depth: int
-    stages: int = 6
 
     @classmethod
     def of(cls, matrices: int, size: int, k: int, operand: Operand, cores: int) -> Self:
@@ -42,6 +40,15 @@ class Strips:
         enough = (n for n in (widest, widest // 2) if matrices * cdiv(size, n) >= 0.9 * cores)
         lines = next(enough, widest // 4)
         return cls(matrices, size, k, operand, lines, depth if k_major else _BLOCK_VALUES // lines)
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.operand.is_aligned(self.size, self.k)
+
+    @property
+    def stages(self) -> int:
+        """The blocks that a program has in flight. Unaligned ones take more room."""
+        return 6 if self.is_aligned else 4
 
     @property
     def k_axis(self) -> int:

@@ -17,6 +17,7 @@ from pallas_kernels.gemm.schemes.base import SplitScheme
 from pallas_kernels.hardware import Device
 
 _TABLES = Path(__file__).parent / "tables"
+_FEW_ROWS = 128
 _MOST_STAGES = 8
 _MOST_K_IN_FLIGHT = 512  # Deeper pipelines hide no more latency, and measure slower.
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)
@@ -37,9 +38,9 @@ def look_up(
 def guess(
     problem: Problem, scheme: SplitScheme, gpu: Device, strategy: Strategy | None = None
 ) -> Config:
-    """Returns the config with the shortest estimated time."""
+    """Returns the config with the shortest estimated time, of those that pad no weight."""
     schedules = candidates(problem, scheme, gpu, strategy, every_depth=False)
-    return min(schedules, key=lambda schedule: estimate(schedule, gpu.cores)).config
+    return min(schedules, key=lambda s: (_pads_a_weight(s), estimate(s, gpu.cores))).config
 
 
 def candidates(
@@ -82,6 +83,13 @@ def _planes(operand: Operand) -> str:
 def _table(path: Path) -> dict[str, Config]:
     entries = json.loads(path.read_bytes()) if path.exists() else {}
     return {key: Config.from_json(json.dumps(config)) for key, config in entries.items()}
+
+
+def _pads_a_weight(schedule: Schedule) -> bool:
+    """Whether a product of few rows copies its large operand, and so needs that memory twice."""
+    m, n = schedule.problem.m, schedule.problem.n
+    is_left = (n >= m) == schedule.config.swap
+    return min(m, n) <= _FEW_ROWS and schedule.pads[0 if is_left else 1]
 
 
 def _distinct_strategies(scheme: SplitScheme) -> list[Strategy]:
