@@ -12,8 +12,21 @@ from jax import lax
 
 import flyte_jax as fj
 from flyte_jax._tuner.cases import Case
+from pallas_kernels.hardware import H100
 from pallas_kernels.tiers import unaligned_block
-from tests.products import GPU, INTERPRETER, as_if_on, context_of, error, stored, tolerance
+from tests.products import (
+    GPU,
+    INTERPRETER,
+    MMA,
+    RTX_3090,
+    as_if_on,
+    context_of,
+    error,
+    implementation_of,
+    posing_as,
+    stored,
+    tolerance,
+)
 
 RNG = np.random.default_rng
 IN_PLACE, PADDED = "B is not aligned, and cp.async reads it in place", "B is padded"
@@ -86,6 +99,7 @@ def test_a_window_holds_its_block_and_zeros_beyond_the_edges(backend, dtype, res
 @pytest.mark.parametrize(
     ("backend", "name"),
     on_the_gpu(*zip(PRODUCTS))
+    + [pytest.param(*mma.values, name, marks=mma.marks) for mma in MMA for name in PRODUCTS]
     + in_the_interpreter(("5x67x75:float32@flyte24",), ("5x75x67:bfloat16@flyte24.T",)),
 )
 @pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")
@@ -93,7 +107,8 @@ def test_products_keep_the_contract_and_no_row_leaks_into_its_neighbours(backend
     case = Case.parse(name)
     a, x = stored(RNG(0).standard_normal(case.shape(case.m, case.k)), case.a)
     rows = RNG(1).standard_normal(case.shape(*[case.k, case.n][:: -1 if case.transposed else 1]))
-    multiply = jax.jit(functools.partial(case.multiply, implementation="mosaic_gpu"))
+    implementation = implementation_of(backend)
+    multiply = jax.jit(functools.partial(case.multiply, implementation=implementation))
 
     def product():
         b, y = stored(rows, case.b)
@@ -101,7 +116,7 @@ def test_products_keep_the_contract_and_no_row_leaks_into_its_neighbours(backend
             return np.asarray(multiply(a, b)), x @ (y.mT if case.transposed else y)
 
     with as_if_on():
-        assert IN_PLACE in case.explain(implementation="mosaic_gpu").reason
+        assert IN_PLACE in case.explain(implementation=implementation).reason
     clean, exact = product()
     assert error(clean, exact) <= tolerance(case.a, case.b)
 
@@ -112,9 +127,9 @@ def test_products_keep_the_contract_and_no_row_leaks_into_its_neighbours(backend
     np.testing.assert_array_equal(result, np.where(np.isfinite(exact), clean, exact))
 
 
-def copies_of_the_weight(function, case):
+def copies_of_the_weight(function, case, card=H100):
     """Returns the operations, kernels aside, that make an array with as many values as B's."""
-    with as_if_on():
+    with posing_as(card):
         traced = jax.jit(function).trace(*jax.eval_shape(case.random_operands))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "flyte_gemm" in text
@@ -136,6 +151,15 @@ def copies_of_the_weight(function, case):
 def test_the_program_makes_no_copy_of_the_weight(name, precision):
     case = Case.parse(name)
     assert not copies_of_the_weight(functools.partial(case.multiply, precision=precision), case)
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("name", [HEAD, "128x50257x768:float32@flyte24.T"])
+def test_nor_does_the_mma_kernel_on_a_card_without_tma(name):
+    case = Case.parse(name)
+    with posing_as(RTX_3090):
+        assert case.explain().implementation == "mosaic_gpu_mma"
+    assert not copies_of_the_weight(case.multiply, case, RTX_3090)
 
 
 @pytest.mark.lowering

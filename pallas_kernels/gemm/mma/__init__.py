@@ -45,6 +45,8 @@ def _explain(call: Call, device: Device) -> Explanation:
         f"block_k={schedule.block_k} and split_k={schedule.splits}, through {schedule.stages} "
         f"stages that {copies} fills."
     )
+    if not schedule.b_is_aligned:
+        reason += f" {'BA'[_swaps(call.problem)]} is not aligned, and cp.async reads it in place."
     return Explanation("mosaic_gpu_mma", reason, smem_bytes=schedule.smem_bytes, scheme=scheme)
 
 

@@ -16,6 +16,7 @@ from pallas_kernels.gemm.mma.pipeline import Pipeline, Source
 from pallas_kernels.gemm.mma.schedule import MMA_ROWS, Schedule
 from pallas_kernels.gemm.mma.stages import Sums
 from pallas_kernels.gemm.problem import FLOAT32, Matrix, broadcast_index
+from pallas_kernels.gemm.unaligned import Window
 from pallas_kernels.hopper import launch
 from pallas_kernels.hopper.ring import Ref
 from pallas_kernels.tiers import CHUNK_BYTES, round_up
@@ -42,7 +43,7 @@ def gemm(a: Matrix, b: Matrix, schedule: Schedule) -> jax.Array:
     (sums,) = launch.run(
         "flyte_gemm_mma",
         functools.partial(_program, schedule, batches),
-        inputs=(_aligned_stack(a_planes), _aligned_stack(b.planes)),
+        inputs=(_aligned(_stack(a_planes)), _stack(b.planes)),
         outputs=[jax.ShapeDtypeStruct(shape, dtype)],
         scratch=Pipeline.types(blocks, schedule.stages, schedule.by_tma),
         programs=schedule.programs,
@@ -52,15 +53,20 @@ def gemm(a: Matrix, b: Matrix, schedule: Schedule) -> jax.Array:
     return total.astype(problem.out_dtype).reshape(*np.broadcast_shapes(*batches), *shape[2:])
 
 
-def _aligned_stack(planes: Planes) -> Planes:
-    """Returns the planes with one batch axis. Only rows that cannot be copied are padded."""
-    *_, rows, columns = planes[0].shape
+def _stack(planes: Planes) -> Planes:
+    """Returns the planes with one batch axis."""
+    return tuple(plane.reshape(-1, *plane.shape[-2:]) for plane in planes)
 
-    def aligned(plane: jax.Array) -> jax.Array:
-        padding = round_up(columns, CHUNK_BYTES // plane.dtype.itemsize) - columns
-        return jnp.pad(plane.reshape(-1, rows, columns), ((0, 0), (0, 0), (0, padding)))
 
-    return tuple(map(aligned, planes))
+def _aligned(stacks: Planes) -> Planes:
+    """Pads rows to whole chunks. A is small, and every warp loads it, so it is worth a copy."""
+
+    def aligned(stack: jax.Array) -> jax.Array:
+        columns = stack.shape[-1]
+        padding = round_up(columns, CHUNK_BYTES // stack.dtype.itemsize) - columns
+        return jnp.pad(stack, ((0, 0), (0, 0), (0, padding)))
+
+    return tuple(map(aligned, stacks))
 
 
 def _program(
@@ -75,11 +81,14 @@ def _program(
     a_matrix, b_matrix = (broadcast_index(tile.matrix, batch, own) for own in batches)
     rows = range(0, schedule.block_m, MMA_ROWS)
 
-    def sources(step: jax.Array) -> list[Source]:
+    def sources(step: jax.Array) -> list[Source | Window]:
         k = (tile.split * schedule.steps + step) * schedule.block_k
-        corner = schedule.problem.b.as_stored(tile.column, k)
+        corner = b_matrix, *schedule.problem.b.as_stored(tile.column, k)
+        shape = schedule.problem.b.as_stored(schedule.block_n, schedule.block_k)
         of_a = [Source(plane, a_matrix, tile.row, k) for plane in a]
-        return of_a + [Source(plane, b_matrix, *corner) for plane in b]
+        if schedule.b_is_aligned:
+            return [*of_a, *(Source(plane, *corner) for plane in b)]
+        return [*of_a, *(Window(plane, corner, shape) for plane in b)]
 
     def accumulate(blocks: list[Ref], sums: list[Sums]) -> list[Sums]:
         right = stages.b_terms(schedule, blocks[len(a) :])

@@ -1,7 +1,8 @@
 """The load stage: a ring of blocks in SMEM, which the program that reads it also fills.
 
 TMA copies from compute capability 9.0 on, and `cp.async` below. Either way a block can start at any
-multiple of 16 bytes, and beyond the edges of its matrix lie zeros.
+multiple of 16 bytes, and beyond the edges of its matrix lie zeros. A `Window`, which only
+`cp.async` copies, can start anywhere.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.gemm import ptx
+from pallas_kernels.gemm.unaligned import Window
 from pallas_kernels.hopper.ring import Index, Ref, buffer
 from pallas_kernels.tiers import Block
 
@@ -45,7 +47,7 @@ class Pipeline(NamedTuple):
     def run(
         self,
         steps: int,
-        sources: Callable[[jax.Array], Sequence[Source]],
+        sources: Callable[[jax.Array], Sequence[Source | Window]],
         consume: Callable[[list[Ref], T], T],
         carry: T,
     ) -> T:
@@ -63,7 +65,8 @@ class Pipeline(NamedTuple):
                 ptx.wait_for_copies(pending=stages - 1)
             else:
                 plgpu.barrier_wait(self.full.at[stage])
-            carry = consume([buffer.at[stage] for buffer in self.buffers], carry)
+            blocks = zip(sources(step), (buffer.at[stage] for buffer in self.buffers), strict=True)
+            carry = consume([s.view(b) if isinstance(s, Window) else b for s, b in blocks], carry)
             # Every thread must have read the stage before it is filled again.
             ptx.synchronise() if self.full is None else plgpu.commit_smem()
             fetch(step + stages, stage)
@@ -72,9 +75,12 @@ class Pipeline(NamedTuple):
         pl.loop(0, stages)(lambda step: fetch(step, step))
         return lax.fori_loop(0, steps, advance, carry)
 
-    def _copy(self, sources: Sequence[Source], stage: jax.Array) -> None:
-        for (stack, matrix, row, first), block in zip(sources, self.buffers, strict=True):
-            _, panels, height, width = block.shape
+    def _copy(self, sources: Sequence[Source | Window], stage: jax.Array) -> None:
+        for source, block in zip(sources, self.buffers, strict=True):
+            if isinstance(source, Window):
+                source.fetch(block.at[stage])
+                continue
+            (stack, matrix, row, first), (_, panels, height, width) = source, block.shape
             for panel in range(panels):
                 column, destination = first + panel * width, block.at[stage, panel]
                 if self.full is None:

@@ -9,7 +9,7 @@ import numpy as np
 from pallas_kernels.gemm.problem import Problem
 from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
 from pallas_kernels.hardware import Device
-from pallas_kernels.tiers import Block, cdiv, footprint, round_up
+from pallas_kernels.tiers import Block, cdiv, footprint, round_up, unaligned_block
 
 MMA_ROWS = 16  # Of A, in one `mma` instruction.
 
@@ -61,7 +61,7 @@ class Schedule:
         # its int8 plane is read in whole lines of 128 bytes.
         along_rows = _BLOCK * (2 if block_m <= _BLOCK // 2 else 1)
         block_n, block_k = problem.b.as_stored(_BLOCK, along_rows)
-        by_tma = device.capability >= _TMA_CAPABILITY
+        by_tma = device.capability >= _TMA_CAPABILITY and problem.b.is_aligned(problem.n, problem.k)
         return cls(problem, scheme, by_tma, packs_a, block_m, block_n, block_k)._filling(device)
 
     def _filling(self, device: Device) -> Self:
@@ -95,6 +95,10 @@ class Schedule:
         return cdiv(self.problem.k, self.block_k * self.splits)
 
     @property
+    def b_is_aligned(self) -> bool:
+        return self.problem.b.is_aligned(self.problem.n, self.problem.k)
+
+    @property
     def a_blocks(self) -> list[Block]:
         terms = (self.scheme.term_dtype,) * self.scheme.terms(0)
         dtypes = terms if self.packs_a else self.problem.a.dtypes
@@ -103,7 +107,11 @@ class Schedule:
     @property
     def b_blocks(self) -> list[Block]:
         b = self.problem.b
-        return [_block(*b.as_stored(self.block_n, self.block_k), dtype) for dtype in b.dtypes]
+        shape = b.as_stored(self.block_n, self.block_k)
+        if self.b_is_aligned:
+            return [_block(*shape, dtype) for dtype in b.dtypes]
+        _, row_length = b.as_stored(self.problem.n, self.problem.k)
+        return [unaligned_block(shape, dtype, row_length) for dtype in b.dtypes]
 
     @property
     def smem_bytes(self) -> int:

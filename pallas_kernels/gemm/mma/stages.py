@@ -22,7 +22,7 @@ RHS = plgpu.Layout.MMA_RHS(jnp.bfloat16, m_warps=1)
 ACC = plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=1)
 
 # The same elements in the same threads as RHS, loaded one at a time. That transposes the types for
-# which the hardware has no transposing load.
+# which the hardware has no transposing load, and serves rows that start anywhere.
 _RHS_SCALARS = plgpu.Layout.TILED(
     plgpu.Tiling(((16, 32), (8, 8), (2, 8), (1,))),
     warp_dims=(-6,),
@@ -62,10 +62,10 @@ def b_terms(schedule: Schedule, blocks: Sequence[Ref]) -> Planes:
     k_major = schedule.problem.b.k_major
 
     def load_panel(panel: Ref) -> jax.Array:
-        if k_major or panel.dtype == jnp.bfloat16:
-            view = panel.transpose((1, 0)) if k_major else panel
+        view = panel.transpose((1, 0)) if k_major else panel
+        if (k_major or panel.dtype == jnp.bfloat16) and schedule.b_is_aligned:
             return plgpu.load(view, layout=RHS, optimized=False)
-        values = plgpu.load(panel, layout=_RHS_SCALARS, optimized=False)
+        values = plgpu.load(view, layout=_RHS_SCALARS, optimized=False)
         wide = values.astype(jnp.int32) if values.dtype == jnp.int8 else values
         return ptx.pair(wide, _RHS_SCALARS, RHS)
 
