@@ -103,7 +103,7 @@ def weight_gradient(
     split, pair = launch.divide(lax.axis_index("program"), schedule.chunks // CONSUMERS)
     consumer, spans = lax.axis_index("warpgroup"), hidden // schedule.span
     steps = launch.divide(batch * spans - split + (splits - 1), splits)[0]
-    number, ahead = pair * CONSUMERS + consumer, schedule.stages // 2
+    number, ahead = pair * CONSUMERS + consumer, schedule.streamed_stages // 2
 
     def prefetch(step: jax.Array) -> None:
         sequence, span = launch.divide(step * splits + split, spans)

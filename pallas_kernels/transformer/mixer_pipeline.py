@@ -31,7 +31,7 @@ class MixerScratch(NamedTuple):
     def types(cls, schedule: MixerSchedule) -> Self:
         return cls(
             Ring.types(schedule.own_blocks, CONSUMERS, 1, by_tma=True),
-            Ring.types(schedule.streamed_blocks, schedule.stages, CONSUMERS, by_tma=True),
+            Ring.types(schedule.streamed_blocks, schedule.streamed_stages, CONSUMERS, by_tma=True),
             [buffer(block, CONSUMERS) for block in schedule.staging_blocks],
         )
 

@@ -23,7 +23,7 @@ _STRIP = 32  # `wgmma` contracts over whole strips, and 82 positions waste less 
 
 @dataclasses.dataclass(frozen=True)
 class MixerSchedule:
-    """One of the kernels, for a mixer of some size, with `stages` in the ring that it streams."""
+    """One of the kernels, for a mixer of some size, with up to `stages` in a ring."""
 
     kernel: Kernel
     positions: int
@@ -42,8 +42,8 @@ class MixerSchedule:
 
     @property
     def chunk(self) -> int:
-        """The columns in a chunk. For the weights' gradients they are the rows of a product."""
-        return WGMMA_ROWS if self.kernel == "weight_gradient" else 32
+        """The columns in a chunk. The stream's gradient has registers for fewer."""
+        return 32 if self.kernel == "backward" else WGMMA_ROWS
 
     @property
     def chunks(self) -> int:
@@ -54,6 +54,11 @@ class MixerSchedule:
     def span(self) -> int:
         """The features in one step of the weights' gradients: as many as registers are left for."""
         return 64 if self.length <= 104 else 32
+
+    @property
+    def streamed_stages(self) -> int:
+        """A fourth stage of the forward kernel's wide chunks would not fit."""
+        return min(self.stages, 3) if self.kernel == "forward" else self.stages
 
     @property
     def chunk_block(self) -> Block:
@@ -85,8 +90,8 @@ class MixerSchedule:
     @property
     def smem_bytes(self) -> int:
         buffers = [(CONSUMERS, block) for block in self.own_blocks + self.staging_blocks]
-        buffers += [(self.stages, block) for block in self.streamed_blocks]
-        return tiers.footprint(buffers, 2 * (CONSUMERS + self.stages))
+        buffers += [(self.streamed_stages, block) for block in self.streamed_blocks]
+        return tiers.footprint(buffers, 2 * (CONSUMERS + self.streamed_stages))
 
     def _operand(self, columns: int) -> Block:
         return Block((self.depth, columns), BFLOAT16, _STRIP, swizzled=True, tiled=True)
