@@ -58,7 +58,7 @@ def in_the_interpreter(*cases):
 )
 def test_a_window_holds_its_block_and_zeros_beyond_the_edges(backend, dtype, residues):
     from pallas_kernels.gemm import unaligned
-    from pallas_kernels.gemm.hopper.stages import contiguous_layout
+    from pallas_kernels.gemm.hopper.stages import scalar_layout
     from pallas_kernels.hopper import launch
     from pallas_kernels.hopper.ring import store_unoptimized
 
@@ -73,7 +73,7 @@ def test_a_window_holds_its_block_and_zeros_beyond_the_edges(backend, dtype, res
             window.fetch(buffer)
             unaligned.wait(pending=0)
             view = window.view(buffer)
-            values = plgpu.load(view, layout=contiguous_layout(4, 32), optimized=False)
+            values = plgpu.load(view, layout=scalar_layout(32), optimized=False)
             store_unoptimized(out.at[tile], values)
 
     def copy(stacks):

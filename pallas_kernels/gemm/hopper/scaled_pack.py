@@ -19,7 +19,7 @@ from jax import lax
 
 from pallas_kernels import bits
 from pallas_kernels.gemm import unaligned
-from pallas_kernels.gemm.hopper.stages import contiguous_layout
+from pallas_kernels.gemm.hopper.stages import contiguous_layout, scalar_layout
 from pallas_kernels.gemm.hopper.strips import Strips
 from pallas_kernels.gemm.schemes import scaling
 from pallas_kernels.hopper import launch
@@ -208,9 +208,10 @@ class _Strip:
 
     @property
     def _layout(self) -> Any:
-        run = 4 if self.strips.is_aligned else 1  # Mosaic reduces runs of four at most.
-        width = min(self.strips.block[1], 32 * run)
-        return contiguous_layout(128 * run // width, width)
+        if not self.strips.is_aligned:
+            return scalar_layout(min(self.strips.block[1], 32))
+        width = min(self.strips.block[1], 128)
+        return contiguous_layout(512 // width, width)  # Mosaic reduces runs of four at most.
 
     @property
     def _line_layout(self) -> Any:

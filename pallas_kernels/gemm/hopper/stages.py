@@ -38,6 +38,18 @@ def contiguous_layout(height: int, width: int) -> Any:
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
 
+def scalar_layout(width: int) -> Any:
+    """Returns the layout for an unaligned block: a value a thread, in tiles of 16 or 32 columns.
+
+    Mosaic loads 32-bit values with `ldmatrix`, which needs aligned rows, wherever the last axis of
+    lanes has four or more. So this one has two.
+    """
+    rows = () if width == 32 else ((2, width),)  # A warp's, if it has more than one.
+    tiling = plgpu.Tiling(((128 // width, width), *rows, (2,), (1,)))
+    warps, lanes = (-6, (-4, -3, -2)) if rows else (-4, (-3, -2))
+    return plgpu.Layout.TILED(tiling, warp_dims=(warps,), lane_dims=lanes, vector_dim=-1)
+
+
 def left_views(schedule: Schedule, block: Ref, row: Index, rows: int, k: int) -> list[Ref]:
     """Returns the `rows` × depth part of a left block, as one view for each panel it touches."""
     left = schedule.left.operand
