@@ -27,17 +27,17 @@ def untiled(buffer: Ref) -> Ref:
 
 
 def any_in_warp(conditions: jax.Array) -> jax.Array:
-    """Returns whether one of `conditions`, (64,), holds among the 16 rows of the calling warp.
+    """Returns whether one of `conditions`, (64, n), holds in the 16 rows of the calling warp.
 
     Warps may differ in the result, so a branch on it must hold no `wgmma` and no barrier.
     """
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.Layout.WGMMA.reduce(1),),
+        arg_types=(plgpu.Layout.WGMMA,),
         return_type=plgpu.ShapeDtypeStruct((), jnp.bool_, plgpu.Layout.WG_SPLAT(())),
     )
     def vote(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        bits = (vector.extract(register, [], [0]) for register in array.registers.flat)
+        bits = (vector.extract(pair, [], [i]) for pair in array.registers.flat for i in (0, 1))
         lanes = mgpu.c(_ALL_LANES, ir.IntegerType.get_signless(32))
         result = nvvm.vote_sync(lanes, functools.reduce(arith.ori, bits), "any")
         return mgpu.FragmentedArray.splat(result, (), is_signed=False)

@@ -25,7 +25,7 @@ _LARGEST_TOTAL = 2.0**32  # It leaves float32 room for values up to 2⁹⁶.
 class _Softmax(NamedTuple):
     """Of the keys so far: each row's offset, and its sums of shares and of values.
 
-    The last step's `shares` are in `total`, and not yet in `mixed`.
+    `total` has eight partial sums a row. It includes the last `shares`, and `mixed` does not yet.
     """
 
     offset: jax.Array
@@ -40,17 +40,22 @@ class _Softmax(NamedTuple):
         So only a warp whose total has grown large looks for a maximum, and rescales.
         """
         shares = jnp.exp2(exponents)
-        total = self.total + shares.sum(axis=1)
+        total = self.total + _fold(shares)
         added = self._replace(total=total, shares=tiles.as_weights(shares))
 
         def rescale() -> _Softmax:
             rise = jnp.maximum(exponents.max(axis=1), 0)
-            shares, fade = jnp.exp2(exponents - tiles.spread(rise, exponents)), jnp.exp2(-rise)
-            total = self.total * fade + shares.sum(axis=1)
-            mixed = self.mixed * tiles.spread(fade, self.mixed)
+            shares, fade = jnp.exp2(exponents - tiles.spread(rise, SPAN)), jnp.exp2(-rise)
+            total = self.total * tiles.spread(fade, 8) + _fold(shares)
+            mixed = self.mixed * tiles.spread(fade)
             return _Softmax(self.offset - rise, total, mixed, tiles.as_weights(shares))
 
         return lax.cond(intrinsics.any_in_warp(total > _LARGEST_TOTAL), rescale, lambda: added)
+
+
+def _fold(shares: jax.Array) -> jax.Array:
+    """Sums the columns down to eight, which needs no other thread's."""
+    return functools.reduce(jnp.add, (shares[:, i : i + 8] for i in range(0, shares.shape[1], 8)))
 
 
 def forward(
@@ -92,68 +97,91 @@ def _mix(queries: Preparation, out: Heads, offsets: Ref, tile: Tile) -> None:
     q, _ = queries.apply(tile.own()[0], angles)
 
     def start() -> _Softmax:
-        keys = schedule.ragged_rows
-        scores = tiles.mask(tiles.scores(q, tile.wait_first(0), keys), keys)
+        keys, columns = schedule.ragged_rows, tiles.count_columns(schedule.ragged_rows)
+        scores = tiles.mask(tiles.scores(q, tile.wait_first(0), tiles.zeros(columns)), keys)
         tile.release_first(0)
         offset = -scores.max(axis=1)
-        shares = jnp.exp2(scores + tiles.spread(offset, scores))
-        return _Softmax(offset, shares.sum(axis=1), tiles.zeros(), tiles.as_weights(shares))
+        shares = jnp.exp2(scores + tiles.spread(offset, columns))
+        return _Softmax(offset, _fold(shares), tiles.zeros(), tiles.as_weights(shares))
 
     def add_keys(step: jax.Array, softmax: _Softmax) -> _Softmax:
         """One wait serves this step's scores and the last step's values."""
+        k, (v,) = tile.wait_first(step), tile.wait_second(step - 1)
 
         def multiply(scores: Ref, mixed: Ref) -> _Softmax:
-            k, (v,) = tile.wait_first(step), tile.wait_second(step - 1)
-            mixed[...] = softmax.mixed
-            tiles.start_scores(scores, q, k, softmax.offset)
+            tiles.start_scores(scores, q, k)
             tiles.start_mix(mixed, softmax.shares, v)
             exponents, sums = scores[...], plgpu.wgmma_accumulator_load(mixed, wait_n=None)
             tile.release_first(step)
             tile.release_second(step - 1)
             return softmax._replace(mixed=sums).add(exponents)
 
-        return pl.run_scoped(multiply, tiles.accumulator(SPAN), tiles.accumulator())
+        return tiles.with_sums(multiply, tiles.spread(softmax.offset, SPAN), softmax.mixed)
 
     offset, total, mixed, shares = lax.fori_loop(1, schedule.steps, add_keys, start())
     mixed = tiles.mix(shares, tile.wait_second(schedule.steps - 1)[0], mixed)
     tile.release_second(schedule.steps - 1)
-    tile.store(out, mixed * tiles.spread(1 / total, mixed))
+    total = total.sum(axis=1)
+    tile.store(out, mixed * tiles.spread(1 / total))
     store_unoptimized(tile.per_row(offsets), offset - jnp.log2(total))
 
 
-def _for_each_step(tile: Tile, multiply: Callable[[Index, int, Ref, Ref], None]) -> None:
-    """Calls `multiply` with each step, its rows, and two accumulators with a column for each."""
+def _accumulate(
+    tile: Tile,
+    own: Sequence[jax.Array | Ref],
+    initial: Callable[[Sequence[Ref], int], Sequence[jax.Array]],
+    is_by_keys: bool,
+) -> list[jax.Array]:
+    """Returns the sum of dS @ first and, by keys, that of P @ second, over all steps.
 
-    def take(step: Index, rows: int = SPAN) -> None:
-        sums = tiles.accumulator(tiles.count_columns(rows))
-        pl.run_scoped(functools.partial(multiply, step, rows), sums, sums)
-        plgpu.wgmma_wait(0)
-        tile.release_first(step)
-        tile.release_second(step)
+    `initial` gives a step's offsets and centres, as tiles of so many columns. One wait serves this
+    step's scores and the last step's sums.
+    """
+    schedule = tile.pass_.schedule
 
-    take(0, tile.pass_.schedule.ragged_rows)
-    pl.loop(1, tile.pass_.schedule.steps)(take)
+    def sweep(*sums: Ref) -> list[jax.Array]:
+        def start_mixes(step: Index, weights: Sequence[jax.Array]) -> None:
+            for each in zip(sums, weights, tile.streamed(step), strict=False):
+                tiles.start_mix(*each)
+
+        def take(step: Index, earlier: Sequence[jax.Array], rows: int = SPAN) -> list[jax.Array]:
+            first, (second, *numbers) = tile.wait_first(step), tile.wait_second(step)
+
+            def multiply(scores: Ref, by_shares: Ref) -> list[jax.Array]:
+                tiles.start_scores(scores, own[0], first)
+                tiles.start_scores(by_shares, own[1], second)
+                start_mixes(step - 1, earlier)
+                if is_by_keys:
+                    plgpu.commit_smem()  # Orders the numbers' loads before TMA refills the stage.
+                shares = jnp.exp2(tiles.mask(scores[...], rows))
+                by_scores = shares * by_shares[...]
+                if earlier:
+                    tile.release(step - 1)
+                return [tiles.as_weights(x) for x in (by_scores, shares)[: len(sums)]]
+
+            return tiles.with_sums(multiply, *initial(numbers, tiles.count_columns(rows)))
+
+        last = lax.fori_loop(1, schedule.steps, take, take(0, [], schedule.ragged_rows))
+        start_mixes(schedule.steps - 1, last)
+        results = [each[...] for each in sums]
+        tile.release(schedule.steps - 1)
+        return results
+
+    return tiles.with_sums(sweep, *[tiles.zeros()] * (1 + is_by_keys))
 
 
 def _by_queries(queries: Preparation, numbers: Sequence[Ref], dq: Heads, tile: Tile) -> None:
     angles = queries.load_angles(tile.position)
-    offset, centre = (tiles.load_vector(tile.per_row(each), ROWS) for each in numbers)
+    vectors = [tiles.load_vector(tile.per_row(each), ROWS) for each in numbers]
     q, g = tile.own()
     q, inverse = queries.apply(q, angles)
 
-    def accumulate(by_q: Ref) -> jax.Array:
-        def add_keys(step: Index, rows: int, scores: Ref, by_shares: Ref) -> None:
-            k = tile.wait_first(step)
-            tiles.start_scores(scores, q, k, offset)
-            tiles.start_scores(by_shares, g, tile.wait_second(step)[0], centre)
-            shares = jnp.exp2(tiles.mask(plgpu.wgmma_accumulator_load(scores, wait_n=1), rows))
-            tiles.start_mix(by_q, shares * by_shares[...], k)
+    def initial(_: Sequence[Ref], columns: int) -> list[jax.Array]:
+        return [tiles.spread(vector, columns) for vector in vectors]
 
-        _for_each_step(tile, add_keys)
-        return by_q[...]
-
-    by_q = pl.run_scoped(accumulate, tiles.accumulator())
-    tile.store(dq, queries.pull_back(by_q, q, inverse, tile.position))
+    spilled = tile.spill(q)
+    (by_q,) = _accumulate(tile, [spilled, g], initial, is_by_keys=False)
+    tile.store(dq, queries.pull_back(by_q, tiles.load_tile(spilled, 0), inverse, tile.position))
 
 
 def _by_keys(keys: Preparation, dk: Heads, dv: Heads, tile: Tile) -> None:
@@ -162,21 +190,11 @@ def _by_keys(keys: Preparation, dk: Heads, dv: Heads, tile: Tile) -> None:
     k, v = tile.own()
     k, inverse = keys.apply(k, angles)
 
-    def accumulate(by_k: Ref, by_v: Ref) -> tuple[jax.Array, jax.Array]:
-        def add_queries(step: Index, _: int, scores: Ref, by_shares: Ref) -> None:
-            q, (g, *numbers) = tile.wait_first(step), tile.wait_second(step)
-            columns = pl.ds(0, scores.shape[1])
-            offset, centre = (tiles.load_vector(x.at[0, columns], COLUMNS) for x in numbers)
-            tiles.start_scores(scores, k, q, offset, COLUMNS)
-            tiles.start_scores(by_shares, v, g, centre, COLUMNS)
-            plgpu.commit_smem()  # Orders the numbers' loads before TMA refills the stage.
-            shares = jnp.exp2(plgpu.wgmma_accumulator_load(scores, wait_n=1))
-            tiles.start_mix(by_v, shares, g)
-            tiles.start_mix(by_k, shares * plgpu.wgmma_accumulator_load(by_shares, wait_n=1), q)
+    def initial(numbers: Sequence[Ref], columns: int) -> list[jax.Array]:
+        vectors = (tiles.load_vector(each.at[0, pl.ds(0, columns)], COLUMNS) for each in numbers)
+        return [tiles.spread(vector, columns, COLUMNS) for vector in vectors]
 
-        _for_each_step(tile, add_queries)
-        return by_k[...], by_v[...]
-
-    by_k, by_v = pl.run_scoped(accumulate, tiles.accumulator(), tiles.accumulator())
+    spilled = tile.spill(k)
+    by_k, by_v = _accumulate(tile, [spilled, v], initial, is_by_keys=True)
+    tile.store(dk, keys.pull_back(by_k, tiles.load_tile(spilled, 0), inverse, tile.position))
     tile.store(dv, by_v)
-    tile.store(dk, keys.pull_back(by_k, k, inverse, tile.position))

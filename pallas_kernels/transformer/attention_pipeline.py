@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
+from jax import lax
 
 from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS
 from pallas_kernels.hopper import launch
@@ -39,7 +40,7 @@ class Scratch(NamedTuple):
             ring(schedule.own_blocks, 1),  # Its rows go to registers at once.
             ring([schedule.prepared_block], schedule.prepared_stages),
             plgpu.Barrier(num_barriers=schedule.prepared_stages),
-            ring(schedule.streamed_blocks, schedule.stages),
+            ring(schedule.streamed_blocks, schedule.streamed_stages),
             buffer(STAGING_BLOCK, schedule.consumers),
         )
 
@@ -114,6 +115,34 @@ class Tile(NamedTuple):
     def release_second(self, step: Index) -> None:
         self.scratch.second.release(self.pass_.second_step(step))
 
+    def streamed(self, step: Index) -> tuple[Ref, Ref]:
+        """Returns a step's rows of both streamed arrays, which the caller has waited for."""
+        first, second = self.scratch.first, self.scratch.second
+        stage = launch.divide(self.pass_.second_step(step), second.stages)[1]
+        return first.buffers[0].at[self._first_stage(step), 0], second.buffers[0].at[stage, 0]
+
+    def release(self, step: Index) -> None:
+        self.release_first(step)
+        self.release_second(step)
+
+    def spill(self, rows: jax.Array) -> Ref:
+        """Keeps `rows` in the staging buffer, to free their registers, until the next `store`."""
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        self.scratch.staging[self.consumer, 0] = rows
+        plgpu.commit_smem()
+        return self.scratch.staging.at[self.consumer, 0]
+
+    def skip(self) -> None:
+        """Meets all barriers of a pass, and computes nothing."""
+        self.scratch.own.wait(self.pass_.ordinal)
+        self.scratch.own.release(self.pass_.ordinal)
+
+        @pl.loop(0, self.pass_.schedule.steps)
+        def _(step: jax.Array) -> None:
+            self.wait_first(step)
+            self.wait_second(step)
+            self.release(step)
+
     def per_row(self, array: Ref) -> Ref:
         return self.pass_.head.per_row(array, self.position)
 
@@ -154,7 +183,14 @@ def run(schedule: LongSchedule, sweeps: Sequence[Sweep], scratch: Scratch) -> No
                 one(0) if passes == 1 else pl.loop(0, passes)(one)
 
     def consume(consumer: jax.Array) -> None:
-        for_each_pass(lambda sweep, pass_: sweep.consume(Tile(scratch, consumer, pass_)))
+        def work(sweep: Sweep, pass_: Pass) -> None:
+            tile = Tile(scratch, consumer, pass_)
+            if schedule.padded_length - schedule.positions < WGMMA_ROWS:
+                sweep.consume(tile)
+            else:  # Some tiles are all padding.
+                lax.cond(tile.position < schedule.positions, lambda: sweep.consume(tile), tile.skip)
+
+        for_each_pass(work)
         plgpu.wait_smem_to_gmem(0)
 
     def produce() -> None:

@@ -167,7 +167,12 @@ class LongSchedule:
 
     @property
     def prepared_stages(self) -> int:
-        return self.steps if self.keeps else self.stages
+        return self.steps if self.keeps else self.streamed_stages
+
+    @property
+    def streamed_stages(self) -> int:
+        """The gradient holds a step's rows through the next step."""
+        return max(self.stages, 2) if self.is_backward else self.stages
 
     @property
     def streamed_blocks(self) -> list[Block]:
@@ -178,9 +183,9 @@ class LongSchedule:
     @property
     def smem_bytes(self) -> int:
         buffers = [(1, block) for block in self.own_blocks]
-        buffers += [(self.stages, block) for block in self.streamed_blocks]
+        buffers += [(self.streamed_stages, block) for block in self.streamed_blocks]
         buffers += [(self.prepared_stages, self.prepared_block), (self.consumers, STAGING_BLOCK)]
-        return tiers.footprint(buffers, 2 + 3 * self.prepared_stages + 2 * self.stages)
+        return tiers.footprint(buffers, 2 + 3 * self.prepared_stages + 2 * self.streamed_stages)
 
     def count_work_items(self, heads: int) -> int:
         return heads * self.blocks // self.passes

@@ -158,13 +158,14 @@ def _mix(keys: Preparation, out: Heads, offsets: Ref, tile: _Tile) -> None:
     (q, k, v), _ = tile.prepare(1, keys)
     queries, _ = keys._replace(scale=QUERY_SCALE).apply(tile.load(q), angles)
     tile.meet()
-    scores, shift = tiles.mask(tiles.scores(queries, k, positions), positions), None
+    columns, shift = tiles.count_columns(positions), None
+    scores = tiles.mask(tiles.scores(queries, k, tiles.zeros(columns)), positions)
     if keys.eps is None:  # Normed rows have scores within ±12, which need no shift.
         shift = scores.max(axis=1)
-        scores -= tiles.spread(shift, scores)
+        scores -= tiles.spread(shift, columns)
     shares = jnp.exp2(scores)
     total, mixed = shares.sum(axis=1), tiles.mix(shares, v)
-    tile.store(out, mixed * tiles.spread(1 / total, mixed))
+    tile.store(out, mixed * tiles.spread(1 / total))
     tile.release()  # The store's fence orders the queries' loads before TMA refills the stage.
     offset = -jnp.log2(total) if shift is None else -jnp.log2(total) - shift
     store_unoptimized(tile.head.per_row(offsets, tile.position), offset)
@@ -174,14 +175,15 @@ def _by_queries(queries: Preparation, offsets: Ref, dq: Heads, tile: _Tile) -> N
     exchange = tile.scratch.exchange
     assert exchange
     positions = tile.schedule.positions
+    by_row = functools.partial(tiles.spread, columns=tiles.count_columns(positions))
     offset = tiles.load_vector(tile.head.per_row(offsets, tile.position), ROWS)
     (q, k, v, g), inverse = tile.prepare(0, queries)
     tile.meet()
-    scores = tiles.mask(tiles.scores(tile.of(q), k, positions, offset), positions)
+    scores = tiles.mask(tiles.scores(tile.of(q), k, by_row(offset)), positions)
     shares = jnp.exp2(scores).astype(jnp.bfloat16)
     centre = -(tiles.mix(shares, v) * tile.load(g).astype(jnp.float32)).sum(axis=1)
     exchange.post(tile.wave, tile.position, centre)
-    by_scores = shares * tiles.scores(tile.of(g), v, positions, centre).astype(jnp.bfloat16)
+    by_scores = shares * tiles.scores(tile.of(g), v, by_row(centre)).astype(jnp.bfloat16)
     tile.store(dq, queries.pull_back(tiles.mix(by_scores, k), tile.load(q), inverse, tile.position))
     tile.release()
 
@@ -190,17 +192,15 @@ def _by_keys(keys: Preparation, offsets: Ref, dk: Heads, dv: Heads, tile: _Tile)
     """Everything is transposed here: the scores have a row for each key."""
     exchange = tile.scratch.exchange
     assert exchange
-    positions = tile.schedule.positions
-    columns = tiles.count_columns(positions)
+    columns = tiles.count_columns(tile.schedule.positions)
+    by_column = functools.partial(tiles.spread, columns=columns, axis=COLUMNS)
     offset = tiles.load_vector(tile.head.per_row(offsets, 0, columns), COLUMNS)
     (q, k, v, g), inverse = tile.prepare(1, keys)
     tile.meet()
-    scores = tiles.scores(tile.of(k), q, positions, offset, COLUMNS)
+    scores = tiles.scores(tile.of(k), q, by_column(offset))
     shares = jnp.exp2(scores).astype(jnp.bfloat16)
     tile.store(dv, tiles.mix(shares, g))
     centre = tiles.load_vector(exchange.wait(tile.wave).at[pl.ds(0, columns)], COLUMNS)
-    by_scores = shares * tiles.scores(tile.of(v), g, positions, centre, COLUMNS).astype(
-        jnp.bfloat16
-    )
+    by_scores = shares * tiles.scores(tile.of(v), g, by_column(centre)).astype(jnp.bfloat16)
     tile.store(dk, keys.pull_back(tiles.mix(by_scores, q), tile.load(k), inverse, tile.position))
     tile.release()

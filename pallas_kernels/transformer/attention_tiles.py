@@ -10,7 +10,8 @@ log₂e / √size as they are prepared, so a score is its own exponent. With sha
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.experimental.pallas as pl
@@ -27,6 +28,8 @@ from pallas_kernels.transformer.attention_schedule import HEAD_SIZE
 
 QUERY_SCALE = HEAD_SIZE**-0.5 * math.log2(math.e)
 ROWS, COLUMNS = 0, 1
+
+T = TypeVar("T")
 
 _LEAST_EPS = 1e-30  # The zeros beyond a sequence's end must stay zeros.
 
@@ -62,7 +65,7 @@ class Preparation(NamedTuple):
         angles = self.load_angles(position)
         if inverse is not None:  # A rotation keeps dot products, so it can be undone afterwards.
             wide = prepared.astype(jnp.float32)
-            sums -= wide * spread(_mean(sums * wide) * self.scale**-2, wide)
+            sums -= wide * spread(_mean(sums * wide) * self.scale**-2)
         return _times(rope.rotate(sums, angles, back=True), self.scale * math.log(2), inverse)
 
 
@@ -75,17 +78,13 @@ def load_vector(vector: Ref, axis: int) -> jax.Array:
     return plgpu.load(vector, layout=WGMMA.reduce(1 - axis), optimized=False)
 
 
-def spread(vector: jax.Array, like: jax.Array | Ref, axis: int = ROWS) -> jax.Array:
-    """Repeats a number for each of the `ROWS` or `COLUMNS` of `like` along the other axis."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, [axis]), WGMMA)
+def spread(vector: jax.Array, columns: int = HEAD_SIZE, axis: int = ROWS) -> jax.Array:
+    """Returns a tile that repeats a number for each of its `ROWS` or `COLUMNS`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (WGMMA_ROWS, columns), [axis]), WGMMA)
 
 
 def zeros(columns: int = HEAD_SIZE, dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, columns), dtype), WGMMA)
-
-
-def accumulator(columns: int = HEAD_SIZE) -> plgpu.ACC:
-    return plgpu.ACC((WGMMA_ROWS, columns), jnp.float32)
 
 
 def count_columns(rows: int) -> int:
@@ -93,28 +92,33 @@ def count_columns(rows: int) -> int:
     return round_up(rows, 8)
 
 
-def start_scores(
-    sums: Ref, own: jax.Array | Ref, block: Ref, offset: jax.Array | None = None, axis: int = ROWS
-) -> None:
-    """Starts `sums = own @ block.T + offset`, for as many rows of `block` as `sums` has columns.
+def with_sums(body: Callable[..., T], *initial: jax.Array) -> T:
+    """Returns what `body` does, given accumulators that start from each of `initial`.
 
-    An accumulator has to start from something, so the offset is free.
+    An accumulator has to start from something, so adding an offset in this way is free.
     """
-    if offset is not None:
-        sums[...] = spread(offset, sums, axis)
+
+    def start(*sums: Ref) -> T:
+        for each, value in zip(sums, initial, strict=True):
+            each[...] = value
+        return body(*sums)
+
+    return pl.run_scoped(start, *(plgpu.ACC(value.shape, jnp.float32) for value in initial))
+
+
+def start_scores(sums: Ref, own: jax.Array | Ref, block: Ref) -> None:
+    """Starts `sums += own @ block.T`, for as many rows of `block` as `sums` has columns."""
     plgpu.wgmma(sums, own, block.at[pl.ds(0, sums.shape[1])].transpose((1, 0)))
 
 
-def scores(
-    own: jax.Array | Ref, block: Ref, rows: int, offset: jax.Array | None = None, axis: int = ROWS
-) -> jax.Array:
-    """Returns `own @ block.T + offset`, for the first `rows` of `block`."""
+def scores(own: jax.Array | Ref, block: Ref, initial: jax.Array) -> jax.Array:
+    """Returns `initial + own @ block.T`."""
 
     def multiply(sums: Ref) -> jax.Array:
-        start_scores(sums, own, block, offset, axis)
+        start_scores(sums, own, block)
         return sums[...]
 
-    return pl.run_scoped(multiply, accumulator(count_columns(rows)))
+    return with_sums(multiply, initial)
 
 
 def as_weights(x: jax.Array) -> jax.Array:
@@ -133,12 +137,10 @@ def mix(weights: jax.Array, block: Ref, initial: jax.Array | None = None) -> jax
     """Returns `initial + weights @ block`."""
 
     def multiply(sums: Ref) -> jax.Array:
-        if initial is not None:
-            sums[...] = initial
         start_mix(sums, weights, block)
         return sums[...]
 
-    return pl.run_scoped(multiply, accumulator())
+    return with_sums(multiply, zeros() if initial is None else initial)
 
 
 def mask(scores: jax.Array, keys: int) -> jax.Array:
@@ -157,4 +159,4 @@ def _mean(x: jax.Array) -> jax.Array:
 
 
 def _times(x: jax.Array, scale: float, per_row: jax.Array | None) -> jax.Array:
-    return x * (scale if per_row is None else spread(per_row * scale, x))
+    return x * (scale if per_row is None else spread(per_row * scale))
