@@ -1,10 +1,10 @@
 """A plain product, whose epilogue overlaps the next tile. It makes the packed QKV."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_kernels import platforms
 from pallas_kernels.transformer import product_launch
@@ -12,6 +12,8 @@ from pallas_kernels.transformer.needs import LayerShape, Needs
 from pallas_kernels.transformer.operands import Projection
 from pallas_kernels.transformer.plan import LayerKernels
 from pallas_kernels.transformer.product_launch import FusedProduct
+
+_FILLS_THE_CORES = 128 * 128 * 256  # So many results are a tile for each.
 
 
 def project(kernels: LayerKernels, x: jax.Array, weight: Projection) -> jax.Array:
@@ -36,8 +38,14 @@ def gradients(x: jax.Array, weight: jax.Array, g: jax.Array) -> tuple[jax.Array,
 
 def weight_gradient(x: jax.Array, g: jax.Array) -> jax.Array:
     """Returns (outputs, inputs), from `x`, (..., inputs), and the cotangent `g`, (..., outputs)."""
-    leading = tuple(range(x.ndim - 1))
-    return lax.dot_general(g, x, ((leading, leading), ((), ())))
+    rows, inputs, outputs = math.prod(x.shape[:-1]), x.shape[-1], g.shape[-1]
+    if (most := min(_FILLS_THE_CORES // (inputs * outputs), 32)) < 8:
+        return jnp.einsum("ro,ri->oi", g.reshape(rows, outputs), x.reshape(rows, inputs))
+    # A small result needs a split sum. XLA would split it too, but would first pad both operands.
+    splits = max(n for n in range(1, most + 1) if rows % n == 0)
+    parts = (y.reshape(splits, rows // splits, -1) for y in (g, x))
+    sums = jnp.einsum("sro,sri->soi", *parts, preferred_element_type=jnp.float32)
+    return sums.sum(axis=0).astype(x.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
