@@ -72,16 +72,17 @@ class MemoryTierManager:
 
         manager, levels = self, []
         for level, blocks in ("L", workload.l_blocks), ("H", workload.h_blocks):
-            tier, settings = Tier(level if routing == "split" else routing), {}
+            tier, fusion = Tier(level if routing == "split" else routing), transformer.Fusion()
             # At full precision the products need all the registers for their own sums.
             may_fuse = workload.is_bfloat16(level) and implementation in (None, "mosaic_gpu")
             if tier is Tier.L and may_fuse:
                 for part, needs in transformer.fused_needs(workload.layer).items():
-                    manager, settings[part] = manager._fuse(f"{level}.{needs.name}", needs, blocks)
-            fusion = transformer.Fusion(**settings)
+                    if not fusion.covers(part):
+                        manager, setting = manager._fuse(f"{level}.{needs.name}", needs, blocks)
+                        fusion = fusion._replace(**{part: setting})
             # A fused part has no trips to its row kernel, whose XLA twin still runs off Hopper.
-            norms = 0 if fusion.norm else len(workload.layer.normed_inputs) * blocks
-            gates = 0 if fusion.swiglu else blocks
+            norms = 0 if fusion.covers("norm") else len(workload.layer.normed_inputs) * blocks
+            gates = 0 if fusion.covers("swiglu") else blocks
             manager, norm = manager._place(f"{level}.norm", tier, ops["norm"], state, norms)
             manager, gate = manager._place(f"{level}.swiglu", tier, ops["swiglu"], inner, gates)
             levels.append(LevelPlan(norm, gate, implementation, fusion))
@@ -230,7 +231,7 @@ class Plan:
             fused = [part for part, setting in level.fusion._asdict().items() if setting]
             lines.append(f"  {name}.fused   {', '.join(fused) or 'nothing'}")
             for part, launched in ("norm", level.norm_tiling), ("swiglu", level.swiglu_tiling):
-                if part not in fused:
+                if not level.fusion.covers(part):
                     lines.append(f"  {name}.{part:<7} {launched.description}")
         handover = self.handover_tiling.description if self.handover_tiling else "none"
         lines.append(f"  handover  {handover}")

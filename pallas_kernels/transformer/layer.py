@@ -4,12 +4,15 @@ import numpy as np
 
 from pallas_kernels.rowwise import rms_norm, swiglu, transfer
 from pallas_kernels.rowwise.rows import RowOp
-from pallas_kernels.transformer import attention, linear, mixer, mlp, normed_linear
+from pallas_kernels.transformer import attention, linear, mixer, mlp, normed_linear, tail
 from pallas_kernels.transformer.needs import LayerShape, Needs
 
 
 def fused_needs(shape: LayerShape) -> dict[str, Needs]:
-    """Returns the needs of each fused operation in a bfloat16 layer, by its field in `Fusion`."""
+    """Returns the needs of each fused operation in a bfloat16 layer, by its field in `Fusion`.
+
+    Plan them in this order, and leave out what `Fusion.covers` by then.
+    """
     mixing: dict[str, Needs | None]
     if shape.mixer_intermediate:
         mixing = {"mixer": mixer.needs(shape)}
@@ -17,6 +20,7 @@ def fused_needs(shape: LayerShape) -> dict[str, Needs]:
         mixing = {"qkv": linear.needs(shape), "attention": attention.needs(shape)}
     needs = {
         **mixing,
+        "tail": tail.needs(shape),
         "swiglu": mlp.needs(shape),
         "norm": normed_linear.needs(shape),
     }

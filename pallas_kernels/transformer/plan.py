@@ -27,6 +27,11 @@ class Fusion(NamedTuple):
     norm: Config | None = None
     qkv: Config | None = None
     mixer: int | None = None  # Its stages.
+    tail: bool | None = None
+
+    def covers(self, part: str) -> bool:
+        """Says whether a fused kernel does the work of a field: its own, or else the tail."""
+        return bool(getattr(self, part) or (self.tail and part in ("swiglu", "norm")))
 
 
 _UNFUSED = Fusion()

@@ -32,6 +32,9 @@ CONFIG = models.config(hidden_size=128, puzzle_emb_ndim=128, forward_dtype="bflo
 PUBLISHED = hrm.Config(81, 11)
 FUSED = {"flyte_gemm_plain", "flyte_attention", "flyte_gemm_swiglu", "flyte_gemm_rms_norm"}
 BACKWARD = {"flyte_attention_backward", "flyte_gemm_swiglu_backward", "flyte_norm_backward"}
+NARROW = {"flyte_gemm_plain", "flyte_attention", "flyte_tail"}
+NARROW_BACKWARD = {"flyte_attention_backward", "flyte_tail_backward", "flyte_weight_gradients"}
+NO_TAIL = 190_000  # A budget at which `CONFIG` has the kernels of a wide model.
 
 
 def plan_for(config, *how, budget=232_448, batch=2):
@@ -89,6 +92,16 @@ def test_a_smaller_budget_spills_and_says_why(budget, fused):
     assert plan.manager.get_stats().peak_sram_bytes <= budget
 
 
+@pytest.mark.parametrize("width", [128, 256])
+def test_a_narrow_block_is_three_launches_if_its_tail_fits(width):
+    config = hrm.Config(81, 11, hidden_size=width, num_heads=width // 64, normed_mlp=True)
+    plan, small = plan_for(config), plan_for(config, budget=NO_TAIL)
+    assert (plan.manager.get_stats().hits, spills(plan)) == (3 * 24, {})
+    assert "L.fused   attention, qkv, tail\n  H.fused" in str(plan)
+    assert (small.L.fusion.tail, small.manager.get_stats().hits) == (None, 5 * 24)
+    assert f"there are {NO_TAIL:,}" in spills(small)["L.tail"]
+
+
 def test_full_precision_and_xlas_attention_are_not_fused():
     mixed = plan_for(hrm.Config(81, 11, L_dtype="float32"))
     assert (mixed.L.fusion, mixed.H.fusion) == (Fusion(), plan_for(PUBLISHED).H.fusion)
@@ -96,15 +109,27 @@ def test_full_precision_and_xlas_attention_are_not_fused():
 
 
 @pytest.mark.lowering
-def test_on_hopper_the_default_launches_the_fused_kernels_and_no_others():
+@pytest.mark.parametrize(
+    ("plan", "forward", "backward", "wide"),
+    [
+        (None, NARROW, NARROW_BACKWARD, f"<{2 * CONFIG.intermediate_size // 64}x40x64xbf16>"),
+        (
+            plan_for(CONFIG, budget=NO_TAIL),
+            FUSED,
+            BACKWARD,
+            f"x{2 * CONFIG.intermediate_size}xbf16>",
+        ),
+    ],
+)
+def test_on_hopper_a_plan_launches_its_fused_kernels_and_no_others(plan, forward, backward, wide):
     with as_if_on():
         texts = [
-            cuda_text(functools.partial(f, CONFIG, None), *shapes(CONFIG))
+            cuda_text(functools.partial(f, CONFIG, plan), *shapes(CONFIG))
             for f in (logits, gradient)
         ]
-    assert [set(kernels_in(text)) for text in texts] == [FUSED, FUSED | BACKWARD]
+    assert [set(kernels_in(text)) for text in texts] == [forward, forward | backward]
     # Only a gradient makes the kernel write the wide product.
-    assert [f"x{2 * CONFIG.intermediate_size}xbf16>" in text for text in texts] == [False, True]
+    assert [wide in text for text in texts] == [False, True]
 
 
 @pytest.mark.lowering
@@ -126,8 +151,11 @@ def test_another_models_plan_is_refused(width, heads, message):
 
 
 @pytest.mark.lowering
-def test_the_fused_kernels_go_under_vmap_and_shard_map():
-    blocks, plan = shapes(CONFIG)[0]["L_level"]["layers"], plan_for(CONFIG).L
+@pytest.mark.parametrize(
+    ("budget", "names"), [(232_448, NARROW | NARROW_BACKWARD), (NO_TAIL, FUSED | BACKWARD)]
+)
+def test_the_fused_kernels_go_under_vmap_and_shard_map(budget, names):
+    blocks, plan = shapes(CONFIG)[0]["L_level"]["layers"], plan_for(CONFIG, budget=budget).L
 
     @jax.shard_map(in_specs=(P(), P("data")), out_specs=P("data"))
     @functools.partial(jax.vmap, in_axes=(None, 0))
@@ -136,7 +164,7 @@ def test_the_fused_kernels_go_under_vmap_and_shard_map():
 
     with as_if_on(axis_type=AxisType.Auto, data=2):
         h = jax.ShapeDtypeStruct((4, 1, 17, 128), jnp.bfloat16)
-        assert set(kernels(fj.grad(lambda *args: run(*args).sum()), blocks, h)) == FUSED | BACKWARD
+        assert set(kernels(fj.grad(lambda *args: run(*args).sum()), blocks, h)) == names
 
 
 @pytest.mark.slow
@@ -153,7 +181,7 @@ def test_a_block_and_its_gradients_agree_with_xla(backend):
 
         function = jax.jit(fj.grad(loss, argnums=(0, 1), has_aux=True))
         text = str(function.trace(block, h).jaxpr)
-        assert {name in text for name in FUSED} == {implementation == "mosaic_gpu"}
+        assert {name in text for name in NARROW} == {implementation == "mosaic_gpu"}
         return jax.tree.leaves(function(block, h))
 
     with context_of(backend):
