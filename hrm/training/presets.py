@@ -107,8 +107,8 @@ PRESETS = {
             "loss_type": "softmax_cross_entropy",
         },
         recipe={
-            "steps": 8000,
-            "batch_size": 256,
+            "steps": 12_000,
+            "batch_size": 204,  # Its rows are then just under 128 for each of 132 cores.
             "lr": 1e-3,
             "weight_decay": 0.1,
             "muon_lr": 0.02,
