@@ -111,7 +111,7 @@ PRESETS = {
             "batch_size": 204,  # Its rows are then just under 128 for each of 132 cores.
             "lr": 1e-3,
             "weight_decay": 0.1,
-            "muon_lr": 0.02,
+            "muon_lr": 0.01,
             "puzzle_emb_lr": 3e-4,
             "puzzle_emb_weight_decay": 0.1,
             "lr_warmup_steps": 100,
