@@ -148,7 +148,8 @@ class Config:
     def from_reference(cls, mapping: Mapping[str, Any]) -> "Config":
         """Reads the authors' model fields, as in the `arch` section of their `all_config.yaml`.
 
-        The model is a TRM if `name` says so, or if `H_layers` is 0.
+        The model is a TRM if `name` says so, or if `H_layers` is 0, unless `architecture` names
+        another.
         """
         values = {name: mapping[name] for name in mapping if name not in _NOT_ABOUT_THE_MODEL}
         if isinstance(values.get("loss"), Mapping):
@@ -160,9 +161,9 @@ class Config:
         if missing := [name for name in ("seq_len", "vocab_size") if name not in values]:
             raise ValueError(f"The config lacks {missing}. Add them from the data's dataset.json.")
         name = mapping.get("name")
-        is_trm = (isinstance(name, str) and name.endswith(_TRM_CLASS)) or values.get(
-            "H_layers"
-        ) == 0
+        is_named = isinstance(name, str) and name.endswith(_TRM_CLASS)
+        is_other = values.get("architecture", "trm") != "trm"
+        is_trm = (is_named or values.get("H_layers") == 0) and not is_other
         return cls(**{**(_THEIR_TRM if is_trm else _THEIR_HRM), **values})
 
     @property

@@ -63,6 +63,7 @@ def test_the_authors_config_is_our_preset():
         ({"name": "trm@TinyRecursiveReasoningModel_ACTV1", "H_layers": 4}, "trm", 16),
         ({"H_layers": 0, "puzzle_emb_len": 0}, "trm", 1),
         ({"name": "hrm@HierarchicalReasoningModel_ACTV1", "mlp_t": False}, "hrm", 1),
+        ({"name": "mine", "H_layers": 0, "architecture": "mine"}, "mine", 1),  # As it is exported.
     ],
 )
 def test_a_config_is_a_trm_by_its_name_or_its_layers(fields, architecture, prefix):
