@@ -67,6 +67,7 @@ _THEIR_TRAINING = {
     "auxiliary_loss": 0.0,
     "feedback_noise": 0.0,
 }
+_ONLY_FOR_TRAINING = "halt_loss_weight", "remat"  # Of a config. They change no output.
 
 
 def export_checkpoint(model: Checkpoint, path: Path) -> None:
@@ -90,16 +91,22 @@ def state_dict(params: Params) -> dict[str, np.ndarray]:
     return {name: np.ascontiguousarray(array, np.float32) for name, array in decoded.items()}
 
 
-def own_model_options(config: Config) -> dict[str, Any]:
-    """Returns the fields of `config` that are in use, and that the authors' code lacks."""
+def own_options(model: Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the options in use that the authors' code lacks: the model's, and training's."""
+    of_model = _own_config_fields(model.config)
+    of_training = _own_recipe_fields(model.recipe, model.config) if model.recipe else {}
+    of_training |= {name: of_model.pop(name) for name in _ONLY_FOR_TRAINING if name in of_model}
+    return of_model, of_training
+
+
+def _own_config_fields(config: Config) -> dict[str, Any]:
     theirs = [*_their_model_fields(config), *DATA_FIELDS, "loss_type"]
     theirs += ["architecture"] if config.architecture in _CLASSES else []
     fields = (field for field in dataclasses.fields(config) if field.name not in theirs)
     return {f.name: value for f in fields if (value := getattr(config, f.name)) != f.default}
 
 
-def own_training_options(recipe: Recipe, config: Config) -> dict[str, Any]:
-    """Returns the fields of `recipe` that are in use, and that the authors' code lacks."""
+def _own_recipe_fields(recipe: Recipe, config: Config) -> dict[str, Any]:
     theirs = dict(_THEIR_TRAINING)
     if _their_average(recipe, config):
         theirs |= {"average_decay": recipe.average_decay, "average_warmup": False}
@@ -133,7 +140,7 @@ def _settings(model: Checkpoint) -> dict[str, Any]:
         **_their_average(recipe, config),
         OWN_SECTION: {
             "format_version": FORMAT_VERSION,
-            "arch": sizes_of(config) | own_model_options(config),
+            "arch": sizes_of(config) | _own_config_fields(config),
             "weight_format": model.weight_format,
             "description": description and json.loads(description.to_json()),
         },

@@ -23,10 +23,11 @@ def run(values: flags.FlagValues) -> None:
         print(printable(notice))
     exporting.export_checkpoint(model := checkpoint.read(folder), out)
     print(f"Wrote {model} to {printable(out)}, and {exporting.CONFIG_NAME} beside it.")
-    if own := exporting.own_model_options(model.config):
-        print(f"The authors' code lacks {_listed(own)}, so it will not run this same model.")
-    if own := exporting.own_training_options(model.recipe, model.config) if model.recipe else {}:
-        print(f"The authors' code lacks {_listed(own)}. That matters only for training.")
+    of_model, of_training = exporting.own_options(model)
+    if of_model:
+        print(f"The authors' code lacks {_listed(of_model)}, so it will not run this same model.")
+    if of_training:
+        print(f"The authors' code lacks {_listed(of_training)}. That matters only for training.")
 
 
 def _listed(fields: dict[str, Any]) -> str:

@@ -53,9 +53,10 @@ def test_a_run_comes_back_from_its_export_bit_for_bit(unbroken, capsys):
 
 
 def test_options_that_the_authors_lack_are_named_and_kept_apart(params, capsys):
-    hrm.save_checkpoint("run", params, config(H_dtype="bfloat16"))
+    hrm.save_checkpoint("run", params, config(H_dtype="bfloat16", remat=True))
     arch = export_and_import("run")["arch"]
-    assert "lacks H_dtype=bfloat16, so it will not run" in capsys.readouterr().out
+    assert "lacks H_dtype=bfloat16, so it will not run" in (shown := capsys.readouterr().out)
+    assert "lacks remat=True. That matters only for training" in shown
     assert not arch.keys() & {"H_dtype", "seq_len", "vocab_size", "num_puzzle_identifiers"}
     assert arch["name"] == "hrm.hrm_act_v1@HierarchicalReasoningModel_ACTV1"
 
