@@ -58,7 +58,10 @@ def local_device() -> hardware.Device:
     try:
         return hardware.target()
     except RuntimeError as error:
-        raise ValueError(f"There is nothing to time here: {' '.join(str(error).split())}") from None
+        reason = " ".join(str(error).split())
+    except AssertionError:  # JAX passes over CUDA where there is no GPU, and then has no platform.
+        reason = f"JAX finds no device for JAX_PLATFORMS={jax.config.jax_platforms}. Unset it."
+    raise ValueError(f"There is nothing to time here: {reason}")
 
 
 def hopper_gpu() -> hardware.Device:

@@ -4,6 +4,7 @@ import platform
 import re
 from pathlib import Path
 from typing import get_args
+from unittest import mock
 
 import jax
 import pytest
@@ -83,6 +84,16 @@ def test_each_back_end_that_applies_has_a_row():
     ran = [re.match(r"\w+", row.contender.implementation)[0] for row in rows]
     assert sorted(ran) == sorted(set(get_args(Implementation)) - {"mosaic_tpu"})
     assert list(refusals) == ["mosaic_tpu"]
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [(RuntimeError("No\ndriver"), "No driver$"), (AssertionError(), "JAX finds no device")],
+)
+def test_a_platform_that_does_not_start_is_refused_in_one_line(error, reason, monkeypatch):
+    monkeypatch.setattr(hardware, "target", mock.Mock(side_effect=error))
+    with pytest.raises(SystemExit, match=f"^error: There is nothing to time here: {reason}"):
+        main(["check"])
 
 
 def test_the_header_has_the_cards_record():
