@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,7 @@ def run(values: flags.FlagValues) -> None:
     config = _config(values, training.description, preset)
     recipe = _recipe(values, training.description, preset, saved)
     check_recipe(recipe, config, tasks.find(training.description.task))
+    _warn_if_unordered(config)
     _join_processes(values)
     mesh = parallel.all_devices()
     plan = options.plan(values, config, parallel.rows_per_device(recipe.batch_size, mesh.size))
@@ -124,6 +126,17 @@ def _config(values: flags.FlagValues, description: data.Description, preset: Pre
             f"{description.task or 'plain tokens'}. Name the data's own task, or leave it empty."
         )
     return Config(**{**preset.config_for(description.task), **given, **sizes_of(description)})
+
+
+def _warn_if_unordered(config: Config) -> None:
+    """Such a model trains, but learns no puzzle. Your own architecture may have its own way."""
+    has_positions = config.pos_encodings != "none" or config.position_tables or config.mlp_t
+    if not has_positions and config.architecture in ("hrm", "trm"):
+        warnings.warn(
+            "With pos_encodings=none and no position_tables, attention cannot tell one position "
+            "from another. Add --pos_encodings=rope.",
+            stacklevel=1,
+        )
 
 
 def _recipe(

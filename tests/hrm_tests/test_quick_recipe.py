@@ -121,6 +121,18 @@ def test_train_refuses_parts_that_cannot_act(flags, message, dataset, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("preset", "flag"), [("quick", "--position_tables="), ("trm-sudoku", "--nomlp_t")]
+)
+@pytest.mark.filterwarnings("error")
+def test_train_warns_of_attention_without_positions(preset, flag, dataset, tmp_path, monkeypatch):
+    monkeypatch.setattr("hrm.commands.train.train", lambda job, _: job.recipe.steps)
+    argv = "train", f"--preset={preset}", f"--data={dataset}", f"--out={tmp_path}"
+    command(*argv)
+    with pytest.warns(UserWarning, match="Add --pos_encodings=rope"):
+        command(*argv, flag)
+
+
 @pytest.mark.slow
 def test_a_step_with_every_part():
     weights, batch = random_weights(QUICK), random_batch(QUICK, 8)
