@@ -16,6 +16,15 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 from benchmarks import plots, report
 
 
+def read(path: Path) -> plots.Results:
+    """Returns what `hrm_budget` wrote to `path`."""
+    results = json.loads(path.read_bytes()) if path.exists() else {}
+    match results:
+        case {"rows": [{"model": _, "exact_percent": _}, *_]}:
+            return results
+    raise ValueError(f"{path} has no budgets. Write it with benchmarks.hrm_budget --out={path}.")
+
+
 def draw(results: plots.Results) -> Figure:
     """A model has a colour, and a test set a style of line. A hollow point has several votes."""
     figure = Figure((10, 4.2), layout="constrained")
@@ -62,8 +71,7 @@ def _points(rows: Sequence[report.Row], key: str) -> tuple[list[float], list[flo
 
 def main(argv: Sequence[str]) -> None:
     with report.one_line_errors(argv):
-        results = json.loads(Path(flags.FLAGS.results).read_bytes())
-        plots.save(draw(results), path := Path(flags.FLAGS.figure))
+        plots.save(draw(read(Path(flags.FLAGS.results))), path := Path(flags.FLAGS.figure))
         print(path)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hrm
-from benchmarks import hrm_budget, hrm_budget_plot
+from benchmarks import hrm_budget, hrm_budget_plot, report
 from hrm import tasks
 from tests.hrm_tests import models, oracle
 from tests.hrm_tests.models import CONFIG, random_batch, random_weights
@@ -40,9 +40,16 @@ def test_the_figure_shows_validations_and_budgets(tmp_path):
     for blocks, votes in (48, 4), (12, 1):
         point = {"blocks": blocks, "votes": votes, "exact_percent": blocks + 1}
         rows.append({"model": "m", "test_set": "t", **point})
-    figure = hrm_budget_plot.draw({"device": "CPU", "rows": rows})
+    report.write_json(tmp_path / "budget.json", rows)
+    figure = hrm_budget_plot.draw(hrm_budget_plot.read(tmp_path / "budget.json"))
     lines = [[line.get_xydata().tolist() for line in axes.lines] for axes in figure.axes]
     assert lines == [[[[3, 50]]], [[[12, 13], [48, 49]], [[48, 49]]]]
+
+
+@pytest.mark.parametrize("name", ["tiers.json", "missing.json"])
+def test_the_figure_asks_for_its_own_results(name):
+    with pytest.raises(ValueError, match="has no budgets"):
+        hrm_budget_plot.read(report.RESULTS / name)
 
 
 @pytest.mark.parametrize(
