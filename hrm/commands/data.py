@@ -5,7 +5,7 @@ from absl import flags
 from hrm import data
 from hrm.commands import options
 
-_FLAGS: dict[str, tuple[type, str, object]] = {
+_FLAGS: options.Table = {
     "task": (
         str,
         "Name the task, such as arc. Default: that of --generate, tokens for an .npz, or sudoku.",
@@ -33,8 +33,7 @@ _FLAGS: dict[str, tuple[type, str, object]] = {
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define(values, "out", str, "Name the dataset's folder with --out=DIR.")
-    for name, (kind, help, default) in _FLAGS.items():
-        options.define(values, name, kind, help, default)
+    options.define_all(values, _FLAGS)
 
 
 def run(values: flags.FlagValues) -> None:

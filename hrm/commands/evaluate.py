@@ -25,7 +25,7 @@ from hrm.training.evaluation import Answers, Budget
 
 _HELD_BATCHES = 16  # A vote waits for the answers of at most this many batches.
 
-_FLAGS: dict[str, tuple[type, str, object]] = {
+_FLAGS: options.Table = {
     "checkpoint": (str, "Name a run's folder, or its best or latest.", None),
     "data": (str, "Name the dataset's folder.", None),
     "split": (str, "Score this split: train, valid or test.", "test"),
@@ -45,9 +45,7 @@ class _Example(NamedTuple):
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    for name, (kind, help, default) in _FLAGS.items():
-        options.define(values, name, kind, help, default)
-    thinking.define_flags(values)
+    options.define_all(values, _FLAGS | thinking.FLAGS)
     options.define_plan(values)
 
 

@@ -12,6 +12,8 @@ from hrm.model import forward
 from hrm.tiers.memory import MemoryTierManager, Plan
 from hrm.training.presets import PRESETS
 
+Table = dict[str, tuple[type, str, object]]  # The kind, help and default of each flag, by its name.
+
 _DEFINERS: dict[Any, Callable[..., Any]] = {
     bool: flags.DEFINE_bool,
     int: flags.DEFINE_integer,
@@ -22,6 +24,11 @@ _DEFINERS: dict[Any, Callable[..., Any]] = {
 def define(values: flags.FlagValues, name: str, kind: Any, help: str, default: Any = None) -> None:
     """Defines a flag of the type `kind`: bool, int, float, or else a string."""
     _DEFINERS.get(kind, flags.DEFINE_string)(name, default, help, flag_values=values)
+
+
+def define_all(values: flags.FlagValues, table: Table) -> None:
+    for name, (kind, help, default) in table.items():
+        define(values, name, kind, help, default)
 
 
 def required(values: flags.FlagValues, name: str) -> str:

@@ -41,7 +41,7 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define(values, "checkpoint", str, "Name a run's folder, or its best or latest.")
     options.define(values, "trace", bool, "Show the answer after each segment, up to the halt.")
     options.define(values, "data", str, "For ARC, name the dataset that the model was trained on.")
-    thinking.define_flags(values)
+    options.define_all(values, thinking.FLAGS)
 
 
 def run(values: flags.FlagValues, *files: str) -> None:

@@ -9,16 +9,11 @@ from hrm.config import Config
 
 MAX_SEGMENTS = 100_000
 
-FLAGS: dict[str, tuple[type, str, object]] = {
+FLAGS: options.Table = {
     "halt_max_steps": (int, "Run up to this many segments. Default: as in training.", None),
     "most_confident": (bool, "Run all segments, and answer with that of highest q_halt.", False),
     "votes": (int, "Solve each puzzle under this many symmetries, and let the answers vote.", 1),
 }
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    for name, (kind, help, default) in FLAGS.items():
-        options.define(values, name, kind, help, default)
 
 
 def config(values: flags.FlagValues, trained: Config) -> Config:
