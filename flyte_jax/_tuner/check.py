@@ -63,7 +63,7 @@ def check() -> bool:
         print(f"{product.case}{', all positive' * product.positive}", flush=True)
         rows = [row for p in product.precisions for row in _back_ends(product.case, p, refusals)]
         checked += rows
-        baselines = float32_products(product.case, tensor_cores=device.capability >= (8, 0))
+        baselines = float32_products(product.case, device.capability >= hardware.AMPERE)
         others = [Row(name, False, contender) for name, contender in baselines.items()]
         _measure(product, rows + others)
         print(*(_line(row, others[0]) for row in rows + others), sep="\n", flush=True)

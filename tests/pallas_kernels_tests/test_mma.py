@@ -24,6 +24,7 @@ from tests.products import (
     MMA,
     as_if_on,
     compilers_smem,
+    cuda_text,
     error,
     kernels,
     operand,
@@ -46,10 +47,6 @@ KINDS = "flyte24", "float32", "bfloat16"
 
 on_every_card = pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
 named = functools.partial(fj.matmul, implementation="mosaic_gpu_mma")
-
-
-def lowered(function, *args):
-    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.lowering
@@ -116,7 +113,7 @@ def test_what_each_card_chooses(name, m, n, kind, implementation, reason):
 def test_before_ampere_a_product_is_one_float32_dot(name, precision):
     product = functools.partial(fj.matmul, precision=precision)
     with as_if_on(name):
-        text = lowered(product, typed(4096, 4096), typed(4096, 4096))
+        text = cuda_text(product, typed(4096, 4096), typed(4096, 4096))
     (dot,) = re.findall(r"stablehlo\.dot_general.*", text)
     assert "HIGHEST" in dot
     assert "f16" not in dot
@@ -128,7 +125,7 @@ def test_before_ampere_a_product_is_one_float32_dot(name, precision):
 def test_a_ragged_weight_is_read_in_place(x64, card, transposed):
     x, w = typed(3, 1008 + 5 * (not transposed), kind="float32"), typed(1013, 1008)
     with posing_as(card):
-        text = lowered(lambda x, w: named(x, w.T if transposed else w), x, w)
+        text = cuda_text(lambda x, w: named(x, w.T if transposed else w), x, w)
     (launch,) = re.findall(r"@mosaic_gpu_v2.*", text)
     assert "tensor<1x1013x1008xbf16>, tensor<1x1013x1008xi8>" in launch
     assert "stablehlo.transpose" not in text

@@ -21,6 +21,7 @@ from tests.products import (
     RTX_3090,
     as_if_on,
     context_of,
+    cuda_text,
     error,
     implementation_of,
     posing_as,
@@ -130,8 +131,7 @@ def test_products_keep_the_contract_and_no_row_leaks_into_its_neighbours(backend
 def copies_of_the_weight(function, case, card=H100):
     """Returns the operations, kernels aside, that make an array with as many values as B's."""
     with posing_as(card):
-        traced = jax.jit(function).trace(*jax.eval_shape(case.random_operands))
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        text = cuda_text(function, *jax.eval_shape(case.random_operands))
     assert "flyte_gemm" in text
     assert "output_operand_alias<" not in text  # XLA would copy an operand that may be written.
     operations = re.findall(r"= \"?stablehlo\.(\w+).* tensor<((?:\d+x)+)\w+>$", text, re.MULTILINE)

@@ -12,7 +12,15 @@ import numpy as np
 from pallas_kernels.gemm.config import STRATEGIES, Config, Strategy, is_packed
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Operand, Problem
 from pallas_kernels.gemm.schemes.base import SplitScheme
-from pallas_kernels.tiers import SMEM_BYTES, Block, cdiv, footprint, round_up, unaligned_block
+from pallas_kernels.tiers import (
+    CHUNK_BYTES,
+    SMEM_BYTES,
+    Block,
+    cdiv,
+    footprint,
+    round_up,
+    unaligned_block,
+)
 
 WGMMA_ROWS = 64
 CONVERTED_STAGES = 2  # One is written while the other is multiplied.
@@ -285,7 +293,7 @@ class Schedule:
     @property
     def out_columns(self) -> int:
         """The length that the rows of the result must have for TMA."""
-        unit = 16 // self.out_dtype.itemsize
+        unit = CHUNK_BYTES // self.out_dtype.itemsize
         columns, subtile = round_up(self.problem.n, unit), self.staging_block
         # Mosaic stores a subtile that is contiguous in HBM as one run of bytes. That is not clipped
         # at the edges of its matrix and would overwrite the next.

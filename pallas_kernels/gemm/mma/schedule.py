@@ -15,9 +15,7 @@ MMA_ROWS = 16  # Of A, in one `mma` instruction.
 
 _TMA_CAPABILITY = 9, 0
 _SWIZZLE_BYTES = 128
-_BLOCK = (
-    64  # With a larger tile than this squared, the sums and B's terms spill from the registers.
-)
+_BLOCK = 64  # With a tile larger than this squared, the sums and B's terms spill from registers.
 _MOST_STAGES = 4
 _FEWEST_STEPS = 4  # Of a split of K. Fewer do not pay for adding up the partial sums.
 _RESERVED_SMEM_BYTES = 1536  # Two programs on a core have this much less than half of one's each.
