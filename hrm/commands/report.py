@@ -60,9 +60,10 @@ class ScoreReport:
         return "\n".join(map(printable, [*lines, self.notice] if self.notice else lines))
 
     def _each(self, name: str) -> str:
+        steps = self.budget.segments
         where = {
             "first_halt": "at the first halt",
-            "all_steps": f"after all {self.budget.segments} steps",
+            "all_steps": f"after all {steps} steps" if steps > 1 else "after 1 step",
             "most_confident": "at the most confident",
         }
         return ", ".join(f"{getattr(x, name):.1%} {where[key]}" for key, x in self.scores.items())

@@ -97,6 +97,7 @@ def test_the_text_states_the_budget_when_a_flag_sets_it(evaluated):
     printed, _ = evaluated(*FLAGS)
     assert "60 block evaluations a puzzle (6 votes × 5 segments × 2 blocks)\n" in printed
     assert re.search(r"after all 5 steps, \S+ at the most confident\n", printed)
+    assert "after 1 step\n" in evaluated("--halt_max_steps=1")[0]
     printed, lines = evaluated()
     assert not re.search("Budget|confident", printed + str(lines))
 
