@@ -60,7 +60,10 @@ class Schedule:
         along_rows = _BLOCK * (2 if block_m <= _BLOCK // 2 else 1)
         block_n, block_k = problem.b.as_stored(_BLOCK, along_rows)
         by_tma = device.capability >= _TMA_CAPABILITY and problem.b.is_aligned(problem.n, problem.k)
-        return cls(problem, scheme, by_tma, packs_a, block_m, block_n, block_k)._filling(device)
+        one_stage = cls(problem, scheme, by_tma, packs_a, block_m, block_n, block_k)
+        if 2 * one_stage.smem_bytes > device.smem_bytes:  # Copying would not overlap multiplying.
+            one_stage = dataclasses.replace(one_stage, block_n=_BLOCK, block_k=_BLOCK)
+        return one_stage._filling(device)
 
     def _filling(self, device: Device) -> Self:
         """Returns it with the stages that fit in SMEM, and the splits that occupy all cores."""
