@@ -32,7 +32,7 @@ class Window(NamedTuple):
 
     def fetch(self, buffer: Ref) -> None:
         """Starts to copy it to `buffer`. What lies beyond the matrix's edges becomes zeros."""
-        (_, rows, columns), (matrix, top, left) = self.stack.shape, self.corner
+        (rows, columns), (matrix, top, left) = self.stack.shape[1:], self.corner
         (height, width), itemsize = self.shape, self.stack.dtype.itemsize
         chunk, line = CHUNK_BYTES // itemsize, _LINE_BYTES // itemsize
         down = min(height, ptx.THREADS * chunk // line)  # The rows that are copied at once.
