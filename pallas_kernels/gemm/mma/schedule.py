@@ -15,9 +15,7 @@ MMA_ROWS = 16  # Of A, in one `mma` instruction.
 
 _TMA_CAPABILITY = 9, 0
 _SWIZZLE_BYTES = 128
-_BLOCK = (
-    64  # With a larger tile than this squared, the sums and B's terms spill from the registers.
-)
+_BLOCK = 64  # With a tile larger than this squared, the sums and B's terms spill from registers.
 _MOST_STAGES = 4
 _FEWEST_STEPS = 4  # Of a split of K. Fewer do not pay for adding up the partial sums.
 _RESERVED_SMEM_BYTES = 1536  # Two programs on a core have this much less than half of one's each.
@@ -62,7 +60,10 @@ class Schedule:
         along_rows = _BLOCK * (2 if block_m <= _BLOCK // 2 else 1)
         block_n, block_k = problem.b.as_stored(_BLOCK, along_rows)
         by_tma = device.capability >= _TMA_CAPABILITY and problem.b.is_aligned(problem.n, problem.k)
-        return cls(problem, scheme, by_tma, packs_a, block_m, block_n, block_k)._filling(device)
+        one_stage = cls(problem, scheme, by_tma, packs_a, block_m, block_n, block_k)
+        if 2 * one_stage.smem_bytes > device.smem_bytes:  # Copying would not overlap multiplying.
+            one_stage = dataclasses.replace(one_stage, block_n=_BLOCK, block_k=_BLOCK)
+        return one_stage._filling(device)
 
     def _filling(self, device: Device) -> Self:
         """Returns it with the stages that fit in SMEM, and the splits that occupy all cores."""
