@@ -61,9 +61,8 @@ def _refuse(unused: Sequence[flags.FlagHolder[Any] | flags.Flag[Any]], subject: 
 
 def _time_steps() -> None:
     _refuse([_STEPS], "single steps")
-    sizes = {"seq_len": _SEQ_LEN.value, "vocab_size": _VOCAB_SIZE.value}
     preset = _preset()
-    config = hrm.Config(**preset.config, **sizes)
+    config = hrm.Config(**preset.config, seq_len=_SEQ_LEN.value, vocab_size=_VOCAB_SIZE.value)
     recipe = hrm.Recipe(**{**preset.recipe, "steps": 10**6, "batch_size": _training_batch_size()})
     totals, kernels = hrm_steps.benchmark(config, recipe, _ROUTINGS.value, _KERNELS.value)
     report.publish(totals, None)

@@ -41,6 +41,7 @@ class Head(NamedTuple):
         One that is not `Heads` has a number for each row: (batch, heads, padded positions).
         """
         arrays, buffers, specs = [], [], []
+        index: tuple[Index, Index, Index]
         for source, buffer, block in zip(sources, ring.buffers, blocks, strict=True):
             if isinstance(source, Heads):
                 index = self.sequence, i, source.first + self.number

@@ -50,18 +50,18 @@ class Scratch(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """Pass number `index` of a work item, in the program's sweep number `sweep`."""
+    """Pass `number` of a work item, in the program's sweep number `sweep`."""
 
     schedule: LongSchedule
     head: Head
     block: jax.Array
     sweep: jax.Array
-    index: Index
+    number: Index
 
     @property
     def ordinal(self) -> jax.Array:
         """Counts the program's passes."""
-        return self.sweep * self.schedule.passes + self.index
+        return self.sweep * self.schedule.passes + self.number
 
     def first_step(self, step: Index) -> jax.Array:
         return self.sweep * self.schedule.steps + step
@@ -93,14 +93,14 @@ class Tile(NamedTuple):
         """Returns a step's prepared rows of the first streamed array, (span, head size)."""
         ring, stage = self.scratch.prepared_ring, self._first_stage(step)
 
-        @pl.when(self.pass_.index == 0)
+        @pl.when(self.pass_.number == 0)
         def _() -> None:
             ring.wait(stage)
 
         return ring.buffers[0].at[stage, 0]
 
     def release_first(self, step: Index) -> None:
-        is_last = self.pass_.index == self.pass_.schedule.passes - 1
+        is_last = self.pass_.number == self.pass_.schedule.passes - 1
         pl.when(is_last)(lambda: self.scratch.first.release(self._first_stage(step)))
 
     def _first_stage(self, step: Index) -> Index:
@@ -217,7 +217,7 @@ def _produce(scratch: Scratch, sweep: Sweep, pass_: Pass) -> None:
     def _(step: jax.Array) -> None:
         i = _streamed_block(schedule, step)
 
-        @pl.when(pass_.index == 0)
+        @pl.when(pass_.number == 0)
         def _() -> None:
             fetch(
                 scratch.first, pass_.first_step(step), [sweep.first], [schedule.prepared_block], i

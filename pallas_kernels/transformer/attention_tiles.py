@@ -103,7 +103,8 @@ def with_sums(body: Callable[..., T], *initial: jax.Array) -> T:
             each[...] = value
         return body(*sums)
 
-    return pl.run_scoped(start, *(plgpu.ACC(value.shape, jnp.float32) for value in initial))
+    shapes = ((len(value), value.shape[1]) for value in initial)
+    return pl.run_scoped(start, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
 
 
 def start_scores(sums: Ref, own: jax.Array | Ref, block: Ref) -> None:

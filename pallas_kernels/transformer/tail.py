@@ -37,8 +37,8 @@ def project_and_mlp(
         stream = normed_linear.project_and_norm(kernels, mixed, projection, skip, eps)
         return mlp.mlp_and_norm(kernels, stream, gate_up, down, eps, normed)
     operands = Operands(*platforms.vary_alike([mixed, skip, *(w.bfloat16() for w in weights)]))
-    sizes = math.prod(skip.shape[:-1]), *operands.down.shape
-    schedule = TailSchedule("forward", *sizes, kernels.device.cores, normed, eps)
+    rows, (width, inner) = math.prod(skip.shape[:-1]), operands.down.shape
+    schedule = TailSchedule("forward", rows, width, inner, kernels.device.cores, normed, eps)
     if schedule.obstacle:
         raise ValueError(
             f"Got a plan that fuses the block's tail, but {schedule.obstacle}. Make the plan for "
@@ -121,9 +121,10 @@ def _launch(kernel: Callable[..., None], schedule: TailSchedule, inputs: Any, ty
     from pallas_kernels.transformer.tail_pipeline import TailScratch
 
     outputs, tree = jax.tree.flatten(types)
+    unflatten = functools.partial(jax.tree.unflatten, tree)
     results = launch.run(
         "flyte_tail_backward" if schedule.kind == "backward" else "flyte_tail",
-        lambda inputs, outs, scratch: kernel(schedule, inputs, tree.unflatten(outs), scratch),
+        lambda inputs, outs, scratch: kernel(schedule, inputs, unflatten(outs), scratch),
         inputs=inputs,
         outputs=outputs,
         scratch=TailScratch.types(schedule),
@@ -131,7 +132,7 @@ def _launch(kernel: Callable[..., None], schedule: TailSchedule, inputs: Any, ty
         warpgroups=CONSUMERS + 1,
         cluster_size=PEERS,
     )
-    return tree.unflatten(results)
+    return unflatten(results)
 
 
 def _state(schedule: TailSchedule) -> jax.ShapeDtypeStruct:
