@@ -14,6 +14,8 @@ from hrm.model.architecture import Latents, Outputs, Params, architecture_of
 from hrm.tiers.memory import MemoryTierManager, Plan
 from hrm.tiers.workload import Workload
 
+_OPTIONAL_TABLES = {"position_tables": "embed_coordinates", "answer_feedback": "embed_answer"}
+
 
 def workload(config: Config, batch_size: int) -> Workload:
     """Describes a segment on one device's batch, for `MemoryTierManager.plan`."""
@@ -57,7 +59,7 @@ def apply(
       plan: The memory tier of each level. It is static. By default both are on chip.
     """
     check_shapes(config, inputs, puzzle_identifiers)
-    check_puzzle_table(params, config, puzzle_identifiers)
+    check_tables(params, config, puzzle_identifiers)
     x = embed(params, config, inputs, puzzle_rows(params, config, puzzle_identifiers))
     latents = latents or initial_latents(params, config, len(inputs))
     return segment(params, config, plan or default_plan(config, len(inputs)), latents, x)
@@ -80,11 +82,18 @@ def check_shapes(config: Config, inputs: jax.Array, puzzle_identifiers: jax.Arra
         )
 
 
-def check_puzzle_table(params: Params, config: Config, puzzle_identifiers: ArrayLike) -> None:
-    """Raises ValueError if an identifier may have no row in the table, which would give NaN.
+def check_tables(params: Params, config: Config, puzzle_identifiers: ArrayLike) -> None:
+    """Raises ValueError unless the config reads just the optional tables that the weights have.
 
-    The values of traced identifiers are unknown, so they may be any that the config allows.
+    It also raises if an identifier may have no row in its table, which would give NaN. The values
+    of traced identifiers are unknown, so they may be any that the config allows.
     """
+    for field, name in _OPTIONAL_TABLES.items():
+        if bool(value := getattr(config, field)) != (name in params):
+            raise ValueError(
+                f"The config has {field}={value!r}, but the weights have "
+                f"{'no' if value else 'an'} {name}. Use the config that they were trained with."
+            )
     if not config.puzzle_emb_ndim:
         return
     rows, allowed = len(params["puzzle_emb"]["weights"]), config.num_puzzle_identifiers

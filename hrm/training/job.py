@@ -50,6 +50,8 @@ class TrainingJob:
         check_integers(self, "validate_every", "validation_size", "log_every", least=1)
         if not self.time_limit > 0:
             raise ValueError(f"Got time_limit={self.time_limit}. Use a positive number of seconds.")
+        if (segments := self.config.halt_max_steps) >= 2**31:
+            raise ValueError(f"Got halt_max_steps={segments}. Use a number that fits in int32.")
         if self.tensorboard:
             tensorboard.check_installed()
         self.training.description.check_compatible(self.validation.description)

@@ -112,9 +112,10 @@ def test_quick_takes_what_each_task_has(task, tables, encodings, own_loss):
     [
         (["--position_tables=maze"], "the task of .* is sudoku"),
         (["--noanswer_feedback", "--feedback_noise=0.1"], "but no answer_feedback"),
+        (["--halt_max_steps=3000000000"], "halt_max_steps=3000000000. Use a number that fits"),
     ],
 )
-def test_train_refuses_parts_that_cannot_act(flags, message, dataset, tmp_path):
+def test_train_refuses_settings_that_cannot_act(flags, message, dataset, tmp_path):
     argv = "train", "--preset=quick", f"--data={dataset}", f"--out={tmp_path / 'run'}"
     with pytest.raises(SystemExit, match=message):
         command(*argv, *flags)

@@ -179,3 +179,13 @@ def test_a_trm_can_learn_to_halt_as_the_hrm_does():
 def test_position_tables_need_a_task_that_has_them(changes, message):
     with pytest.raises(ValueError, match=message):
         hrm.init(jax.random.key(0), quick(**changes))
+
+
+@pytest.mark.parametrize("function", [hrm.apply, hrm.predict])
+@pytest.mark.parametrize("without", [{"position_tables": ""}, {"answer_feedback": False}])
+def test_a_config_must_read_the_tables_that_the_weights_have(function, without):
+    (field,), batch = without, random_batch(QUICK, 2)
+    for trained, given, has in (QUICK, quick(**without), "an"), (quick(**without), QUICK, "no"):
+        params = jax.eval_shape(functools.partial(hrm.init, jax.random.key(0), trained))
+        with pytest.raises(ValueError, match=f"has {field}=.*weights have {has} embed_"):
+            function(params, given, batch["inputs"], batch["puzzle_identifiers"])
