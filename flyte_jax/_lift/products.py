@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from flyte_jax._lift.equations import Readers, types
 from flyte_jax._ops import contraction, sharding
-from flyte_jax._ops.matmul import as_factor, explain, matmul
+from flyte_jax._ops.matmul import as_factor, explain_request, run_request
 from flyte_jax._ops.product import Factor, product_p
 from flyte_jax._ops.view import View
 from pallas_kernels.gemm.request import Explanation
@@ -91,12 +91,12 @@ def _flyte_matmul(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -
     """The function called `fj.matmul` itself, on what it saw as floats. Its options hold."""
     traced, request = equation.params["tree"].unflatten(operands), equation.params["request"]
     (result,) = types(equation.outvars)
-    factors: list[Any] = [_as_stored(lift, factor) for factor in traced]
-    options = vars(request) | {"out_dtype": result.dtype}
+    a, b = (_as_stored(lift, factor) for factor in traced)
     if lift.recorder:
         views = [factor.matrix.planes[0] for factor in traced]
-        lift.recorder.multiplied(equation, views, request.precision, explain(*factors, **options))
-    out = matmul(*factors, **options)
+        explanation = explain_request(a, b, result.dtype, request)
+        lift.recorder.multiplied(equation, views, request.precision, explanation)
+    out = run_request(a, b, result.dtype, request)
     return [View(sharding.place(out, result.sharding.mesh, result.sharding.spec))]
 
 

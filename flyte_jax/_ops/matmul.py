@@ -50,9 +50,7 @@ def matmul(
         that applies.
       config: The kernel's parameters, from `explain` or the tuner.
     """
-    factors = as_factor(a, "a"), as_factor(b, "b")
-    request = Request(_precision_for(factors, precision), implementation, strategy, config)
-    return _matmul(*factors, _check_out_dtype(out_dtype), request, hardware.target(factors))
+    return run_request(a, b, out_dtype, Request(precision, implementation, strategy, config))
 
 
 def explain(
@@ -70,9 +68,20 @@ def explain(
     The result has `implementation`, `scheme`, `strategy`, `config`, `smem_bytes` and `reason`. Only
     shapes, types and placements are read, so operands may be tracers or from `jax.eval_shape`.
     """
+    return explain_request(a, b, out_dtype, Request(precision, implementation, strategy, config))
+
+
+def run_request(a: Any, b: Any, out_dtype: DTypeLike | None, request: Request) -> jax.Array:
+    """Returns what `matmul` does, for options that are already a `Request`."""
     factors = as_factor(a, "a"), as_factor(b, "b")
-    request = Request(_precision_for(factors, precision), implementation, strategy, config)
-    out_dtype = _check_out_dtype(out_dtype)
+    request, device = _request_for(factors, request), hardware.target(factors)
+    return _matmul(*factors, _check_out_dtype(out_dtype), request, device)
+
+
+def explain_request(a: Any, b: Any, out_dtype: DTypeLike | None, request: Request) -> Explanation:
+    """Returns what `explain` does, for options that are already a `Request`."""
+    factors = as_factor(a, "a"), as_factor(b, "b")
+    request, out_dtype = _request_for(factors, request), _check_out_dtype(out_dtype)
     mesh, device = sharding.mesh_of(factors), hardware.target(factors)
     x, y = (factor.matrix for factor in jax.eval_shape(_align, *factors))
     if sharding.is_mixed(mesh):
@@ -120,10 +129,11 @@ def as_factor(x: Any, name: str) -> Factor:
     return Factor(Matrix((x,)))
 
 
-def _precision_for(factors: Sequence[Factor], precision: Precision) -> Precision:
+def _request_for(factors: Sequence[Factor], request: Request) -> Request:
     """A float16 is widened to multiply, but without a float32 its bound is that of "high"."""
     widths = [sum(plane.dtype.itemsize for plane in x.matrix.planes) for x in factors]
-    return "high" if precision == "fast" and min(widths) <= 2 and max(widths) <= 3 else precision
+    is_high = request.precision == "fast" and min(widths) <= 2 and max(widths) <= 3
+    return dataclasses.replace(request, precision="high") if is_high else request
 
 
 def _align(a: Factor, b: Factor) -> tuple[Factor, Factor]:

@@ -36,9 +36,9 @@ def test_softmax_loss_averages_each_row_over_its_labels():
 def test_the_halting_loss_has_a_continue_term_only_if_a_row_can_go_on(max_steps, terms):
     q, flags = np.zeros(3, np.float32), np.array([True, False, True])
     outputs, config = Outputs(None, q, q), models.config(halt_max_steps=max_steps)
-    loss, sums = ARCHITECTURE.halting_loss(config, outputs, flags, flags, lambda: outputs)
+    sums = ARCHITECTURE.halting_loss(config, outputs, flags, flags, lambda: outputs)
     expected = {"q_halt_loss": 3 * np.log(2), "q_continue_loss": (terms - 1) * 3 * np.log(2)}
-    chex.assert_trees_all_close((loss, sums), (1.5 * terms * np.log(2), expected), atol=1e-5)
+    chex.assert_trees_all_close(sums, expected, atol=1e-5)
 
 
 def test_exploration_is_uniform_from_two_steps_to_all():

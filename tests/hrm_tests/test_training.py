@@ -168,7 +168,7 @@ def test_a_folder_is_never_taken_from_other_work(unbroken, dataset):
         ("--lr=-1", "lr=-1.0"),
         ("--lr=fast", "--lr=fast"),
         ("--learning_rate=1", "Unknown command line flag 'learning_rate'"),
-        ("--preset=huge", "tiny|small|published"),
+        ("--preset=huge", "tiny|small|quick|published"),
         ("--time_limit=0", "time_limit=0"),
         ("--log_every=0", "log_every=0"),
         ("--routing=M", "routing='M'"),
@@ -307,7 +307,8 @@ def test_help_explains_every_field(capsys):
     }
     sentence = r"(<\S+>: )?[A-Z]\S*( \S+){3,}\."
     assert [text for text in helps.values() if not re.fullmatch(sentence, text)] == []
-    assert {field.name for field in dataclasses.fields(RECIPE)} - helps.keys() == {"augment"}
+    named = {flag.removeprefix("[no]") for flag in helps}
+    assert {field.name for field in dataclasses.fields(RECIPE)} <= named
     assert "no command 'fit'" in refusal("fit")
 
 

@@ -136,10 +136,13 @@ def test_a_ragged_weight_is_read_in_place(x64, card, transposed):
 @pytest.mark.parametrize(
     ("card", "others"), [(A100, 0), (hardware.H100, 1)], ids=["XLA", "Hopper's kernel"]
 )
-def test_the_gradient_of_a_large_weight_is_left_to_the_default(card, others):
+@pytest.mark.parametrize(
+    "grad", [fj.grad, lambda *args: fj.lift(jax.grad(*args))], ids=["fj.grad", "lifted"]
+)
+def test_the_gradient_of_a_large_weight_is_left_to_the_default(card, others, grad):
     x, w = typed(16, 256, kind="float32"), typed(256, 512)
     with posing_as(card):
-        names = kernels(fj.grad(lambda x, w: jnp.sin(named(x, w)).sum(), (0, 1)), x, w)
+        names = kernels(grad(lambda x, w: jnp.sin(named(x, w)).sum(), (0, 1)), x, w)
     products = [name for name in names if name.startswith("flyte_gemm")]
     assert (products.count("flyte_gemm_mma"), len(products)) == (2, 2 + others)
 
