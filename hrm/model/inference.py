@@ -104,9 +104,13 @@ def _as_array(values: ArrayLike) -> jax.Array:
 def _local_mesh(arguments: Any) -> Mesh | None:
     """Returns this process's devices of the kind that JAX would compute on for `arguments`.
 
-    There are none to choose if the call is traced, or if the arguments span several processes.
+    There are none to choose inside a transformation, or if the arguments span several processes.
     """
-    fresh = jax.device_put(np.int32(0))  # Under `jit` this is traced, even if no argument is.
+    try:
+        jax.sharding.get_mesh()  # Like `set_mesh`, it raises there even if no argument is traced.
+    except ValueError:
+        return None
+    fresh = jax.device_put(np.int32(0))  # This shows the default device.
     arrays = [x for x in jax.tree.leaves((arguments, fresh)) if isinstance(x, jax.Array)]
     if any(isinstance(x, jax.core.Tracer) or not x.is_fully_addressable for x in arrays):
         return None

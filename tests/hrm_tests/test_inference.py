@@ -147,6 +147,13 @@ def test_a_mesh_of_the_callers_does_not_get_in_the_way(exam):
     chex.assert_trees_all_close(tuple(answer), exam.answers(exam.first_halt), atol=1e-4)
 
 
+def test_a_function_under_grad_may_predict_on_constants(exam):
+    def loss(scale):
+        return scale * hrm.predict(exam.params, CONFIG, *exam.puzzles).steps[0].astype("float32")
+
+    assert float(jax.grad(loss)(1.0)) == exam.first_halt[0]
+
+
 def test_shard_map_divides_the_puzzles_over_devices(exam):
     mesh, rows = Mesh(jax.devices("cpu")[:4], ("data",)), P("data")
 
