@@ -24,7 +24,7 @@ from flyte_jax._io.terminal import printable
 from hrm.checkpoints import array_store, manifest
 from hrm.config import DATA_FIELDS, Config
 from hrm.data import Description
-from hrm.model import weights
+from hrm.model import position_tables, weights
 from hrm.model.architecture import Params, architecture_of
 from hrm.recipe import Recipe
 from hrm.training.step import TrainState, init_training
@@ -164,7 +164,9 @@ def write(
 def read(folder: Path) -> Checkpoint:
     """Returns the checkpoint in a step's folder, with NumPy arrays for its weights."""
     header = read_header(folder)
-    architecture_of(header.config)  # If it is not installed, that is no damage.
+    # If its architecture or the task of its tables is not installed, that is no damage.
+    architecture_of(header.config)
+    position_tables.parameters(header.config)
     with _opening(folder) as fields:
         like = params_like(header.config, fields["weight_format"])
         params = array_store.read(folder / "params", like, fields["checksums"]["params"])

@@ -23,6 +23,7 @@ import hrm
 from flyte_jax._io import atomic
 from hrm import data
 from hrm.checkpoints import array_store, checkpoint
+from hrm.checkpoints.manifest import write as write_manifest
 from tests.hrm_tests import oracle
 from tests.hrm_tests.models import CONFIG, by_name, command, random_weights, refusal
 
@@ -67,6 +68,15 @@ def test_a_run_of_the_preset_quick_opens_and_can_resume():
     assert (saved.recipe.muon_lr, saved.step) == (0.02, 2)
     stored = array_store.by_name(checkpoint.read_state(QUICK, saved).optimizer)
     assert sum(".trace.L_level." in name and x.any() for name, x in stored.items()) == 4
+
+
+def test_position_tables_of_a_task_that_is_not_installed_are_no_damage(tmp_path):
+    fields = json.loads((QUICK / "checkpoint.json").read_text())
+    del fields["manifest_checksum"]
+    fields["config"]["position_tables"] = "absent"
+    write_manifest(tmp_path, fields)
+    with pytest.raises(ValueError, match=r"^There is no task 'absent'.*hrm_task_absent\.py"):
+        hrm.load_checkpoint(tmp_path)
 
 
 def test_version_1_opens_as_it_was_written_under_a_path_with_brackets(copy):
