@@ -59,6 +59,7 @@ def run(values: flags.FlagValues) -> None:
     recipe = _recipe(values, training.description, preset, saved)
     check_recipe(recipe, config, tasks.find(training.description.task))
     _warn_if_unordered(config)
+    _warn_of_idle_flags(values, preset, config, recipe)
     _join_processes(values)
     mesh = parallel.all_devices()
     plan = options.plan(values, config, parallel.rows_per_device(recipe.batch_size, mesh.size))
@@ -137,6 +138,30 @@ def _warn_if_unordered(config: Config) -> None:
             "from another. Add --pos_encodings=rope.",
             stacklevel=1,
         )
+
+
+def _warn_of_idle_flags(
+    values: flags.FlagValues, preset: Preset, config: Config, recipe: Recipe
+) -> None:
+    """Names each flag that changes a field which nothing reads.
+
+    A refusal would keep a run that began with such a flag from resuming.
+    """
+    defaults = {**vars(Config), **vars(Recipe), **preset.config, **preset.recipe}
+    is_rope = config.pos_encodings == "rope"
+    lacking = {
+        "H_layers": config.architecture == "trm" and "--architecture=hrm",
+        "no_ACT_continue": config.architecture == "hrm" and "--architecture=trm",
+        "pos_encodings": is_rope and config.mlp_t and "--nomlp_t",
+        "rope_theta": not is_rope and "--pos_encodings=rope",
+        "muon_momentum": not recipe.muon_lr and "--muon_lr",
+        "muon_weight_decay": not recipe.muon_lr and "--muon_lr",
+        "average_warmup": not recipe.average_decay and "--average_decay",
+    }
+    for name, value in options.given(values, lacking).items():
+        if (needed := lacking[name]) and value != defaults[name]:
+            message = f"--{name}={value} has no effect without {needed}. Add that, or leave it out."
+            warnings.warn(message, stacklevel=1)
 
 
 def _recipe(

@@ -134,6 +134,22 @@ def test_train_warns_of_attention_without_positions(preset, flag, dataset, tmp_p
         command(*argv, flag)
 
 
+@pytest.mark.parametrize(
+    ("preset", "flag", "needed"),
+    [
+        ("quick", "--H_layers=3", "--architecture=hrm"),
+        ("quick", "--rope_theta=335.0", "--pos_encodings=rope"),
+        ("trm-sudoku", "--pos_encodings=rope", "--nomlp_t"),
+        ("tiny", "--muon_momentum=0.9", "--muon_lr"),
+        ("tiny", "--no_ACT_continue=False", "--architecture=trm"),
+    ],
+)
+def test_train_warns_of_a_flag_without_effect(preset, flag, needed, dataset, tmp_path, monkeypatch):
+    monkeypatch.setattr("hrm.commands.train.train", lambda job, _: job.recipe.steps)
+    with pytest.warns(UserWarning, match=f"{flag} has no effect without {needed}"):
+        command("train", f"--preset={preset}", f"--data={dataset}", f"--out={tmp_path}", flag)
+
+
 @pytest.mark.slow
 def test_a_step_with_every_part():
     weights, batch = random_weights(QUICK), random_batch(QUICK, 8)
