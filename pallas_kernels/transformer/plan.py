@@ -55,6 +55,8 @@ class LayerPlan:
 
     def __post_init__(self) -> None:
         dispatch.check_implementation(self.implementation)
+        if self.implementation == "mosaic_gpu_mma":
+            raise dispatch.cannot_run(self.implementation, "it has a kernel for fj.matmul alone")
 
     def run(self, layers: Layers, h: jax.Array) -> jax.Array:
         """Returns `layers(kernels, h)`, with the kernels that suit the device of `h`.

@@ -166,6 +166,11 @@ def test_an_unknown_implementation_is_refused():
         make_plan(implementation="triton")
 
 
+def test_an_implementation_that_only_multiplies_is_refused():
+    with pytest.raises(ValueError, match=r"'mosaic_gpu_mma' cannot run.*Leave out"):
+        make_plan(implementation="mosaic_gpu_mma")
+
+
 def test_planning_changes_nothing_in_place():
     manager = MemoryTierManager()
     plan = manager.plan(WORKLOAD)
