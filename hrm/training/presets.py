@@ -20,7 +20,8 @@ class Preset(NamedTuple):
             return dict(self.config)
         if tasks.find(task).coordinates:
             return {**self.config, "position_tables": task}
-        return {**self.config, "position_tables": "", "pos_encodings": "rope"}
+        encodings = "learned" if self.config.get("pos_encodings") == "learned" else "rope"
+        return {**self.config, "position_tables": "", "pos_encodings": encodings}
 
     def recipe_for(self, task: str | None) -> dict[str, Any]:
         """Returns the recipe's fields, but for those parts that the task lacks."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import flyte_jax as fj
-from hrm import parallel
+from hrm import parallel, tasks
 from hrm.config import Config
 from hrm.data import IGNORED
 from hrm.model import forward, weights
@@ -85,7 +85,7 @@ def train_step(
     recipe: Recipe,
     plan: Plan | None = None,
     mesh: jax.sharding.Mesh | None = None,
-    task: Task = sudoku.TASK,
+    task: Task | str = sudoku.TASK,
 ) -> tuple[TrainState, Sums]:
     """Runs one segment on every row and updates the weights. It is compiled, and donates `state`.
 
@@ -96,11 +96,12 @@ def train_step(
       recipe: The optimisers' settings, and the changes to make to each batch.
       plan: As in `apply`, for one device's rows.
       mesh: Devices to divide the rows over, along its only axis, "data".
-      task: The task, for its symmetries, clues and auxiliary loss. The default is Sudoku.
+      task: The task or its name, for its symmetries, clues and auxiliary loss. By default Sudoku.
 
     Returns:
       The new state, and the losses and metrics summed over all rows.
     """
+    task = tasks.find(task) if isinstance(task, str) else task
     _check(batch, config, recipe, mesh)
     check_recipe(recipe, config, task)
     rows = parallel.rows_per_device(recipe.batch_size, mesh.size if mesh else 1)

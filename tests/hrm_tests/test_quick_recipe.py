@@ -150,6 +150,13 @@ def test_train_warns_of_a_flag_without_effect(preset, flag, needed, dataset, tmp
         command("train", f"--preset={preset}", f"--data={dataset}", f"--out={tmp_path}", flag)
 
 
+def test_a_step_takes_its_task_by_name():
+    state = jax.eval_shape(lambda: hrm.init_training(QUICK, QUICK_RECIPE))
+    batch = random_batch(QUICK, QUICK_RECIPE.batch_size)
+    with pytest.raises(ValueError, match="auxiliary_loss"):  # Mazes have none.
+        hrm.train_step.trace(state, batch, QUICK, QUICK_RECIPE, task="maze")
+
+
 @pytest.mark.slow
 def test_a_step_with_every_part():
     weights, batch = random_weights(QUICK), random_batch(QUICK, 8)

@@ -189,3 +189,9 @@ def test_a_config_must_read_the_tables_that_the_weights_have(function, without):
         params = jax.eval_shape(functools.partial(hrm.init, jax.random.key(0), trained))
         with pytest.raises(ValueError, match=f"has {field}=.*weights have {has} embed_"):
             function(params, given, batch["inputs"], batch["puzzle_identifiers"])
+
+
+def test_the_position_tables_of_another_task_are_refused():
+    weights, batch = hrm.from_state_dict(random_weights(QUICK), QUICK), random_batch(QUICK, 2)
+    with pytest.raises(ValueError, match=r"'maze', but the weights have tables for .*box"):
+        hrm.apply(weights, quick(position_tables="maze"), batch["inputs"], np.zeros(2, np.int32))
