@@ -63,7 +63,7 @@ def _stand_ins():
             check(self, thread, clock, key, *rest, **options)
 
     yield mock.patch.object(races, "check_write", check_write)
-    yield mock.patch.object(intrinsics, "untiled", lambda buffer: buffer)
+    yield mock.patch.multiple(intrinsics, untiled=lambda ref: ref, _TILING_IS_FIXED=False)
     yield mock.patch.object(intrinsics, "any_in_warp", lambda conditions: conditions.any())
     yield mock.patch.object(primitives, "wgmma_accumulator_store", lambda a, x: ref_set(a, ..., x))
     yield mock.patch.object(ptx, "copy_chunks", _copy_chunks)

@@ -84,19 +84,23 @@ def _run(
 ) -> list[jax.Array]:
     """Launches the forward kernel or, given the `rest` of its inputs, the backward one."""
     # Imported here, because Pallas takes a second to import.
-    from pallas_kernels.hopper import launch
+    from pallas_kernels.hopper import intrinsics, launch
     from pallas_kernels.transformer import attention_long, attention_short
 
     batch, heads, padded = _per_row(qkv).shape
     ways = schedules(qkv.shape[1], op.stages, is_backward=bool(rest))
     schedule = min(ways, key=lambda way: way.cost(batch * heads, op.cores))
     kernels: Any = attention_short if is_short(qkv.shape[1]) else attention_long
+    program, scratch = intrinsics.allow_untiled(
+        functools.partial(kernels.backward if rest else kernels.forward, schedule, op.eps),
+        kernels.Scratch.types(schedule),
+    )
     results = launch.run(
         "flyte_attention_backward" if rest else "flyte_attention",
-        functools.partial(kernels.backward if rest else kernels.forward, schedule, op.eps),
+        program,
         inputs=(qkv, op.theta and jnp.asarray(rope_table.in_strips(padded, op.theta)), *rest),
         outputs=outputs,
-        scratch=kernels.Scratch.types(schedule),
+        scratch=scratch,
         programs=launch.fewest_programs(schedule.count_work_items(batch * heads), op.cores),
         warpgroups=schedule.warpgroups,
     )

@@ -134,7 +134,8 @@ def _run(
     def produce() -> None:
         @pl.loop(0, waves)
         def _(wave: jax.Array) -> None:
-            head_in(wave).fetch(scratch.ring, wave, sources, schedule.blocks, 0)
+            first = 0 * wave  # jax 0.12 refuses a static slice that reaches beyond the edge.
+            head_in(wave).fetch(scratch.ring, wave, sources, schedule.blocks, first)
 
         scratch.ring.drain(waves)
 
