@@ -11,6 +11,7 @@ from tests import compiling
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_traceback_in_locations_limit", 0)  # Source lines slow down lowering.
 
 # Tracing makes many objects that live long, and collecting at the usual rate costs a tenth more.
 gc.set_threshold(100_000, 50, 100)

@@ -49,6 +49,7 @@ def test_a_step_with_a_wrong_gradient_is_not_timed(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_the_training_loop_is_timed_beside_the_bare_step(tmp_path, monkeypatch):
     models.command("data", "--generate=sudoku4", "--count=40", f"--out={tmp_path}/data")
     shape = {k: v for k, v in vars(CONFIG).items() if k not in DATA_FIELDS}

@@ -17,6 +17,8 @@ from tests.hrm_tests import models
 from tests.hrm_tests.models import CONFIG, command, refusal
 from tests.hrm_tests.runs import records, training
 
+pytestmark = pytest.mark.unoptimised
+
 HERE = Path(__file__).parent
 
 

@@ -14,6 +14,8 @@ from tests.hrm_tests.data_tests import arc_samples
 from tests.hrm_tests.models import command, refusal
 from tests.hrm_tests.runs import training
 
+pytestmark = pytest.mark.unoptimised
+
 
 def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]

@@ -18,6 +18,8 @@ from hrm.checkpoints import array_store, checkpoint
 from tests.hrm_tests import oracle
 from tests.hrm_tests.models import CONFIG, by_name, command, config, random_weights, refusal
 
+pytestmark = pytest.mark.unoptimised
+
 EXPORT_V1 = Path(__file__).parent / "export_v1"
 PUZZLES = "1.3..4.22.4..3.1", "4...............", "....2..........3", ".1.2..........4."
 

@@ -158,6 +158,7 @@ def test_a_step_takes_its_task_by_name():
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_a_step_with_every_part():
     weights, batch = random_weights(QUICK), random_batch(QUICK, 8)
     recipe = dataclasses.replace(QUICK_RECIPE, augment=False, lr=0.0)

@@ -60,6 +60,7 @@ def test_tasks_import_nothing_else_of_hrm():
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_one_file_adds_a_task_that_builds_trains_and_solves(reverse, monkeypatch, capsys):
     traced = []
 
