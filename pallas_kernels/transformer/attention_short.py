@@ -134,7 +134,8 @@ def _run(
     def produce() -> None:
         @pl.loop(0, waves)
         def _(wave: jax.Array) -> None:
-            first = 0 * wave  # jax 0.12 refuses a static slice that reaches beyond the edge.
+            # jax 0.12 refuses a static slice that reaches beyond the edge.
+            first = 0 * wave if jax.__version_info__ >= (0, 12) else 0
             head_in(wave).fetch(scratch.ring, wave, sources, schedule.blocks, first)
 
         scratch.ring.drain(waves)
