@@ -9,12 +9,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from hrm.config import Config, Level
-from hrm.model import layers, position_tables
+from hrm.model import layers, position_tables, weights
 from hrm.model.architecture import Latents, Outputs, Params, architecture_of
 from hrm.tiers.memory import MemoryTierManager, Plan
 from hrm.tiers.workload import Workload
-
-_OPTIONAL_TABLES = {"position_tables": "embed_coordinates", "answer_feedback": "embed_answer"}
 
 
 def workload(config: Config, batch_size: int) -> Workload:
@@ -59,7 +57,7 @@ def apply(
       plan: The memory tier of each level. It is static. By default both are on chip.
     """
     check_shapes(config, inputs, puzzle_identifiers)
-    check_tables(params, config, puzzle_identifiers)
+    check_params(params, config, puzzle_identifiers)
     x = embed(params, config, inputs, puzzle_rows(params, config, puzzle_identifiers))
     latents = latents or initial_latents(params, config, len(inputs))
     return segment(params, config, plan or default_plan(config, len(inputs)), latents, x)
@@ -82,18 +80,13 @@ def check_shapes(config: Config, inputs: jax.Array, puzzle_identifiers: jax.Arra
         )
 
 
-def check_tables(params: Params, config: Config, puzzle_identifiers: ArrayLike) -> None:
-    """Raises ValueError unless the config reads just the optional tables that the weights have.
+def check_params(params: Params, config: Config, puzzle_identifiers: ArrayLike) -> None:
+    """Raises ValueError if the weights are another model's, or an identifier may have no row.
 
-    It also raises if an identifier may have no row in its table, which would give NaN. The values
-    of traced identifiers are unknown, so they may be any that the config allows.
+    Such an identifier would give NaN. The values of traced identifiers are unknown, so they may be
+    any that the config allows.
     """
-    for field, name in _OPTIONAL_TABLES.items():
-        if bool(value := getattr(config, field)) != (name in params):
-            raise ValueError(
-                f"The config has {field}={value!r}, but the weights have "
-                f"{'no' if value else 'an'} {name}. Use the config that they were trained with."
-            )
+    weights.check_names(params, config)
     if not config.puzzle_emb_ndim:
         return
     rows, allowed = len(params["puzzle_emb"]["weights"]), config.num_puzzle_identifiers

@@ -55,7 +55,7 @@ def predict(
     forward.check_shapes(config, tokens, ids)
     _check_range("inputs", inputs, "vocab_size", config)
     _check_range("puzzle_identifiers", puzzle_identifiers, "num_puzzle_identifiers", config)
-    forward.check_tables(params, config, puzzle_identifiers)
+    forward.check_params(params, config, puzzle_identifiers)
     if not isinstance(batch_size, int | np.integer) or batch_size < 1:
         raise ValueError(f"Got {batch_size=}. Use a whole number, at least 1.")
     task = tasks.find(task) if isinstance(task, str) else task

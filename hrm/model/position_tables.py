@@ -21,11 +21,6 @@ def parameters(config: Config) -> dict[str, Parameter]:
 def embed(params: Params, config: Config) -> jax.Array:
     """Returns the sum of each token's rows, (positions, hidden_size). The prefix gets zeros."""
     coordinates, dtype = _coordinates(config), config.dtype("L")
-    if (stored := params["embed_coordinates"].keys()) != coordinates.keys():
-        raise ValueError(
-            f"The config has position_tables={config.position_tables!r}, but the weights have "
-            f"tables for {', '.join(stored)}. Use the config that they were trained with."
-        )
     one_hot = np.hstack([np.eye(values.max() + 1)[values] for values in coordinates.values()])
     one_hot = np.pad(one_hot, [(config.prefix_len, 0), (0, 0)])
     tables = [params["embed_coordinates"][name].astype(dtype) for name in coordinates]

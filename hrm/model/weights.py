@@ -6,7 +6,7 @@ stored (out, in).
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +23,10 @@ FORMATS = "flyte16", "flyte24", "float32"
 _PREFIXES = re.compile(r"^(_orig_mod\.|model\.|inner\.)*")
 _STD_OF_TRUNCATED_NORMAL = 0.87962566
 _NOT_DENSELY_TRAINED = "H_init", "L_init", "puzzle_emb"
+_MUST_BE_READ = "embed_coordinates.", "embed_answer.", "H_level."
+# A caller may bring the latents, and a level runs as many blocks as its weights have.
+_UNCHECKED = re.compile(r"^[HL]_init$|\.layers\.[1-9]")
+_REMEDY = "Use the config that the weights were trained with."
 
 
 def init(key: jax.Array, config: Config, weight_format: Any = "flyte24") -> Params:
@@ -53,18 +57,27 @@ def from_state_dict(
         if (bare := _PREFIXES.sub("", name)) in arrays:
             raise ValueError(f"{name!r} is a second value for {bare}. Pass one model's weights.")
         arrays[bare] = np.asarray(value)
-    remedy = "Use the config that the weights were trained with."
-    if missing := [name for name in specs if name not in arrays]:
-        raise ValueError(f"The weights lack {_some(missing)}. {remedy}")
-    if extra := [name for name in arrays if name not in specs]:
-        raise ValueError(f"The config has no place for {_some(extra)}. {remedy}")
+    _refuse(missing=_without(specs, arrays), extra=_without(arrays, specs))
     for name, array in arrays.items():
         if array.shape != specs[name].shape or not jnp.issubdtype(array.dtype, jnp.floating):
             raise ValueError(
                 f"{name} is {array.dtype} of shape {array.shape}, but the config needs floats of "
-                f"shape {specs[name].shape}. {remedy}"
+                f"shape {specs[name].shape}. {_REMEDY}"
             )
     return _stored({name: jnp.asarray(x, jnp.float32) for name, x in arrays.items()}, weight_format)
+
+
+def check_names(params: Params, config: Config) -> None:
+    """Raises ValueError if `params` lack a part of the model, or have one that it would ignore.
+
+    They may hold arrays of the caller's own, and learned positions that the config leaves out.
+    """
+    needed, given = (
+        [name for name in names if not _UNCHECKED.search(name)]
+        for names in (_specs(config), _names(params))
+    )
+    ignored = [name for name in _without(given, needed) if name.startswith(_MUST_BE_READ)]
+    _refuse(missing=_without(needed, given), extra=ignored)
 
 
 def dense_part(params: Params) -> Params:
@@ -122,6 +135,23 @@ def _format_name(weight_format: Any) -> str:
     if name not in FORMATS:
         raise ValueError(f"Got {weight_format=}. Use one of {', '.join(FORMATS)}, or None.")
     return name
+
+
+def _names(params: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, node in params.items():
+        name = f"{prefix}{key}"
+        yield from _names(node, f"{name}.") if isinstance(node, Mapping) else [name]
+
+
+def _without(names: Iterable[str], others: Container[str]) -> list[str]:
+    return [name for name in names if name not in others]
+
+
+def _refuse(missing: list[str], extra: list[str]) -> None:
+    if missing:
+        raise ValueError(f"The weights lack {_some(missing)}. {_REMEDY}")
+    if extra:
+        raise ValueError(f"The config has no place for {_some(extra)}. {_REMEDY}")
 
 
 def _some(names: list[str]) -> str:

@@ -174,7 +174,7 @@ def _update(
 ) -> tuple[TrainState, Sums]:
     """Returns the next state and the sums, given one device's rows."""
     params, t = state.params, state.step + 1
-    forward.check_tables(params, config, batch["puzzle_identifiers"])
+    forward.check_params(params, config, batch["puzzle_identifiers"])
     carry = act.admit(params, config, state.carry, batch)
     ids, (min_steps, noise) = carry.batch["puzzle_identifiers"], draws
     if noise is not None and task.takes_extra_clues:  # Its clues are kept.

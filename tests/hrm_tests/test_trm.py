@@ -17,7 +17,7 @@ from hrm.model import forward, weights
 from hrm.training import act
 from hrm.training.presets import PRESETS
 from tests.hrm_tests import oracle
-from tests.hrm_tests.models import QUICK, by_name, command, random_batch, random_weights
+from tests.hrm_tests.models import CONFIG, QUICK, by_name, command, random_batch, random_weights
 
 pytestmark = pytest.mark.unoptimised
 
@@ -182,16 +182,39 @@ def test_position_tables_need_a_task_that_has_them(changes, message):
 
 
 @pytest.mark.parametrize("function", [hrm.apply, hrm.predict])
-@pytest.mark.parametrize("without", [{"position_tables": ""}, {"answer_feedback": False}])
-def test_a_config_must_read_the_tables_that_the_weights_have(function, without):
-    (field,), batch = without, random_batch(QUICK, 2)
-    for trained, given, has in (QUICK, quick(**without), "an"), (quick(**without), QUICK, "no"):
-        params = jax.eval_shape(functools.partial(hrm.init, jax.random.key(0), trained))
-        with pytest.raises(ValueError, match=f"has {field}=.*weights have {has} embed_"):
-            function(params, given, batch["inputs"], batch["puzzle_identifiers"])
+@pytest.mark.parametrize(
+    ("larger", "smaller", "part"),
+    [
+        (quick(architecture="hrm", H_layers=1), QUICK, "H_level"),
+        (QUICK, quick(position_tables=""), "embed_coordinates"),
+        (QUICK, quick(position_tables="maze"), "embed_coordinates.box"),
+        (QUICK, quick(answer_feedback=False), "embed_answer"),
+    ],
+)
+def test_a_config_must_read_the_parts_that_the_weights_have(function, larger, smaller, part):
+    batch = random_batch(QUICK, 2)
+    for trained, given, says in (larger, smaller, "has no place for"), (smaller, larger, "lack"):
+        with pytest.raises(ValueError, match=f"{says} {part}.*config that the weights were"):
+            function(shapes_of(trained), given, batch["inputs"], batch["puzzle_identifiers"])
 
 
-def test_the_position_tables_of_another_task_are_refused():
-    weights, batch = hrm.from_state_dict(random_weights(QUICK), QUICK), random_batch(QUICK, 2)
-    with pytest.raises(ValueError, match=r"'maze', but the weights have tables for .*box"):
-        hrm.apply(weights, quick(position_tables="maze"), batch["inputs"], np.zeros(2, np.int32))
+def test_the_weights_of_attention_are_refused_by_a_mixer():
+    batch, mixer = random_batch(QUICK, 2), quick(mlp_t=True, qk_norm=False)
+    with pytest.raises(ValueError, match=r"lack L_level\.layers\.0\.mlp_t"):
+        hrm.apply(shapes_of(QUICK), mixer, batch["inputs"], batch["puzzle_identifiers"])
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_weights_may_have_spare_arrays_and_any_number_of_blocks(blocks):
+    config, batch = dataclasses.replace(CONFIG, H_layers=2), random_batch(CONFIG, 2)
+    trained = dataclasses.replace(CONFIG, H_layers=blocks, pos_encodings="learned")
+    params = shapes_of(trained) | {"probe": np.zeros(3)}
+    _, outputs = jax.eval_shape(
+        lambda params: hrm.apply(params, config, batch["inputs"], batch["puzzle_identifiers"]),
+        params,
+    )
+    assert outputs.logits.shape == (2, config.seq_len, config.vocab_size)
+
+
+def shapes_of(config):
+    return jax.eval_shape(functools.partial(hrm.init, jax.random.key(0), config))
