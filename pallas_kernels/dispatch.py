@@ -160,8 +160,9 @@ def _old_jax() -> str | None:
 
 
 def _not_hopper(device: Device) -> str | None:
-    other = f"the kernels need a Hopper GPU (compute capability 9.0), and this is {device.name}"
-    # Neither older nor newer GPUs have `wgmma`.
+    # Neither older nor newer GPUs have that instruction.
+    needs = "the wgmma kernels need a Hopper GPU (compute capability 9.0)"
+    other = f"{needs}, and this is {device.name}"
     return _old_jax() or (other if device.capability != (9, 0) else None)
 
 

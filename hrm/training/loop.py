@@ -120,7 +120,8 @@ class _Run:
                 record["training_seconds"] = round(training_seconds, 2)
                 self._record(record, is_last=not burst)
         steps, seconds = self.step - first_step, time.monotonic() - start
-        _say(f"Ran {steps:,} steps in {seconds:.1f} s, {1000 * seconds / steps:.2f} ms each.")
+        each = f", {1000 * seconds / steps:.2f} ms each" * (steps > 1)
+        _say(f"Ran {steps:,} step{'s' * (steps > 1)} in {seconds:.1f} s{each}.")
 
     def _compile(self) -> None:
         """Runs each program once and drops the results, before the clock starts."""
