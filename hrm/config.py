@@ -101,7 +101,7 @@ class Config:
     def __post_init__(self) -> None:
         check_integers(self, "seq_len", "vocab_size", "num_puzzle_identifiers", least=1)
         check_integers(self, "hidden_size", "num_heads", "halt_max_steps", least=1)
-        check_integers(self, "H_layers", least=0)
+        check_integers(self, "H_layers", least=int(self.architecture == "hrm"))
         check_integers(self, "L_layers", "H_cycles", "L_cycles", least=1)
         check_integers(self, "puzzle_emb_ndim", "puzzle_emb_len", least=0)
         check_numbers(self, "halt_loss_weight")
@@ -128,11 +128,6 @@ class Config:
             raise ValueError(f"{sizes} Use a number of heads that divides the width.")
         if self.pos_encodings == "rope" and self.head_size % 2:
             raise ValueError(f"{sizes} RoPE turns pairs of features: give each head an even width.")
-        if self.H_layers == 0 and self.architecture == "hrm":
-            raise ValueError(
-                "Got H_layers=0, as in a TRM, but the HRM's H level has blocks of its own. Set "
-                "H_layers to at least 1."
-            )
         if self.mlp_t and self.architecture == "hrm":
             raise ValueError(
                 "Got mlp_t=True, but the HRM has attention, and no MLP in its place. Use a TRM, or "

@@ -160,9 +160,9 @@ def _old_jax() -> str | None:
 
 
 def _not_hopper(device: Device) -> str | None:
-    # Neither older nor newer GPUs have that instruction.
     needs = "the wgmma kernels need a Hopper GPU (compute capability 9.0)"
     other = f"{needs}, and this is {device.name}"
+    # Neither older nor newer GPUs have `wgmma`.
     return _old_jax() or (other if device.capability != (9, 0) else None)
 
 

@@ -6,7 +6,7 @@ stored (out, in).
 
 import functools
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -72,10 +72,10 @@ def check_names(params: Params, config: Config) -> None:
 
     They may hold arrays of the caller's own, and learned positions that the config leaves out.
     """
-    needed, given = (
-        [name for name in names if not _UNCHECKED.search(name)]
-        for names in (_specs(config), _names(params))
-    )
+    leaves = jax.tree.leaves_with_path(params, lambda node: not isinstance(node, Mapping))
+    names = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves)
+    given = [name for name in names if not _UNCHECKED.search(name)]
+    needed = [name for name in _specs(config) if not _UNCHECKED.search(name)]
     ignored = [name for name in _without(given, needed) if name.startswith(_MUST_BE_READ)]
     _refuse(missing=_without(needed, given), extra=ignored)
 
@@ -135,12 +135,6 @@ def _format_name(weight_format: Any) -> str:
     if name not in FORMATS:
         raise ValueError(f"Got {weight_format=}. Use one of {', '.join(FORMATS)}, or None.")
     return name
-
-
-def _names(params: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, node in params.items():
-        name = f"{prefix}{key}"
-        yield from _names(node, f"{name}.") if isinstance(node, Mapping) else [name]
 
 
 def _without(names: Iterable[str], others: Container[str]) -> list[str]:

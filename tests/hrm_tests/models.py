@@ -75,9 +75,14 @@ def by_name(params):
     }
 
 
+def shapes_of(config, weight_format="flyte24"):
+    """Returns the shapes and types of fresh parameters."""
+    return jax.eval_shape(lambda: hrm.init(jax.random.key(0), config, weight_format))
+
+
 def random_weights(config, seed=0):
     """Returns a state dictionary in which, unlike a fresh one, nothing is zero."""
-    shapes = jax.eval_shape(lambda: hrm.init(jax.random.key(0), config, None))
+    shapes = shapes_of(config, None)
     rng = np.random.default_rng(seed)
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): np.float32(

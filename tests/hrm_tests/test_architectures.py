@@ -5,7 +5,6 @@ import pickle
 import sys
 from pathlib import Path
 
-import jax
 import pytest
 
 import hrm
@@ -43,7 +42,7 @@ def test_a_config_pickled_without_an_architecture_is_an_hrm():
 def test_a_file_in_the_package_is_a_built_in_architecture(scratch, monkeypatch):
     (scratch / "toy.py").write_text((HERE / "hrm_architecture_mixer.py").read_text())
     monkeypatch.setattr(architectures, "__path__", [*architectures.__path__, str(scratch)])
-    params = jax.eval_shape(lambda: hrm.init(jax.random.key(0), models.config(architecture="toy")))
+    params = models.shapes_of(models.config(architecture="toy"))
     assert params["mix"]["weight"].shape == (17, 17)
     assert "L_level" not in params
 

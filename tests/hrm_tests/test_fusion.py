@@ -57,7 +57,7 @@ def gradient(config, plan, params, batch):
 
 
 def shapes(config, batch=2):
-    return jax.eval_shape(lambda: hrm.init(jax.random.key(0), config)), random_batch(config, batch)
+    return models.shapes_of(config), random_batch(config, batch)
 
 
 def test_the_published_model_is_fused_wherever_it_is_on_chip():

@@ -66,7 +66,7 @@ def test_a_level_in_bfloat16_reads_only_the_first_plane(level):
 @pytest.mark.parametrize(("routing", "scopes"), [("split", "sd"), ("L", "s"), ("H", "d")])
 def test_the_plan_routes_the_levels(routing, scopes):
     plan = hrm.MemoryTierManager().plan(hrm.workload(CONFIG, 4), routing)
-    params = jax.eval_shape(lambda: hrm.init(jax.random.key(0), CONFIG))
+    params = models.shapes_of(CONFIG)
     text = apply.lower(params, CONFIG, *puzzles(CONFIG), plan=plan).as_text(debug_info=True)
     assert ("sram/" in text, "dram/" in text) == ("s" in scopes, "d" in scopes)
 
@@ -93,7 +93,7 @@ def test_fresh_weights_have_the_published_distribution():
 )
 def test_the_published_models_have_the_published_sizes_on_sudoku(preset, size):
     config = hrm.Config(81, 11, **PRESETS[preset].config)
-    params = jax.eval_shape(lambda: hrm.init(jax.random.key(0), config, None))
+    params = models.shapes_of(config, None)
     assert sum(x.size for x in jax.tree.leaves(weights.dense_part(params))) == size
 
 

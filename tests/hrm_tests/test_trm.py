@@ -17,7 +17,15 @@ from hrm.model import forward, weights
 from hrm.training import act
 from hrm.training.presets import PRESETS
 from tests.hrm_tests import oracle
-from tests.hrm_tests.models import CONFIG, QUICK, by_name, command, random_batch, random_weights
+from tests.hrm_tests.models import (
+    CONFIG,
+    QUICK,
+    by_name,
+    command,
+    random_batch,
+    random_weights,
+    shapes_of,
+)
 
 pytestmark = pytest.mark.unoptimised
 
@@ -135,7 +143,7 @@ def losses(config, params, batch):
 @pytest.mark.parametrize("config", [quick(L_cycles=9), quick(architecture="hrm", H_layers=1)])
 def test_rematerialisation_keeps_a_third_for_the_gradient(config):
     def kept_bytes(config):
-        params = jax.eval_shape(lambda: hrm.init(jax.random.key(0), config, None))
+        params = shapes_of(config, None)
         loss = functools.partial(losses, config, batch=random_batch(config, 4))
         pullback = jax.eval_shape(lambda params: jax.vjp(loss, params)[1], params)
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback))
@@ -162,7 +170,7 @@ def test_rematerialisation_changes_no_gradient():
 
 def test_a_trm_can_learn_to_halt_as_the_hrm_does():
     def names(config):
-        params = jax.eval_shape(lambda: hrm.init(jax.random.key(0), config))
+        params = shapes_of(config)
         return jax.eval_shape(functools.partial(losses, config), params, random_batch(config, 4))
 
     assert names(quick(no_ACT_continue=False)).keys() - names(QUICK) == {"q_continue_loss"}
@@ -214,7 +222,3 @@ def test_weights_may_have_spare_arrays_and_any_number_of_blocks(blocks):
         params,
     )
     assert outputs.logits.shape == (2, config.seq_len, config.vocab_size)
-
-
-def shapes_of(config):
-    return jax.eval_shape(functools.partial(hrm.init, jax.random.key(0), config))
