@@ -44,6 +44,7 @@ CARDS = {
 }
 A100 = next(iter(CARDS))
 KINDS = "flyte24", "float32", "bfloat16"
+ONLY_IF_NAMED = "runs only with implementation='mosaic_gpu_mma'"
 
 on_every_card = pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
 named = functools.partial(fj.matmul, implementation="mosaic_gpu_mma")
@@ -52,13 +53,13 @@ named = functools.partial(fj.matmul, implementation="mosaic_gpu_mma")
 @pytest.mark.lowering
 @on_every_card
 @pytest.mark.parametrize(("rows", "transposed"), [(16, False), (128, True)])
-def test_the_default_is_the_kernel_and_it_lowers_within_the_cards_smem(card, rows, transposed):
+def test_it_lowers_within_the_cards_smem(card, rows, transposed):
     x, w, chosen = typed(rows, 8192, kind="float32"), typed(8192, 8192), []
 
     def layer(x, w):
         w = w.T if transposed else w
-        chosen.append(fj.explain(x, w))
-        return x @ w
+        chosen.append(fj.explain(x, w, implementation="mosaic_gpu_mma"))
+        return named(x, w)
 
     with posing_as(card):
         (smem,) = compilers_smem(layer, x, w)
@@ -92,8 +93,8 @@ def test_k_is_split_for_the_cores_that_the_card_has():
 @pytest.mark.parametrize(
     ("name", "m", "n", "kind", "implementation", "reason"),
     [
-        *((card.name, 128, 4096, "flyte24", "mosaic_gpu_mma", "fastest") for card in CARDS),
-        (A100.name, 4096, 2, "flyte24", "mosaic_gpu_mma", "fastest"),
+        *((card.name, 128, 4096, "flyte24", "xla", ONLY_IF_NAMED) for card in CARDS),
+        (A100.name, 4096, 2, "flyte24", "xla", ONLY_IF_NAMED),
         (A100.name, 129, 4096, "flyte24", "xla", "at most 128 rows or columns, not 129 × 4096"),
         (A100.name, 4096, 1, "flyte24", "xla", "matrix-vector"),
         (A100.name, 16, 4096, "flyte16", "xla", "nothing needs converting"),
