@@ -32,6 +32,7 @@ def flyte(values):
 @pytest.mark.parametrize(
     ("join", "axis"), [("concatenate", 0), ("concatenate", None), ("stack", -1)]
 )
+@pytest.mark.optimised
 def test_joining_keeps_every_bit(join, axis, format, x64):
     parts = [fj.encode(x, format) for x in (X, SPECIAL)]
     joined = jax.jit(getattr(fj, join), static_argnames="axis")(parts, axis=axis)

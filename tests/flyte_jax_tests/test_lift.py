@@ -157,6 +157,7 @@ def test_a_lookup_decodes_only_its_rows():
     assert copies(fj.lift(lambda table: jnp.take(table, rows, axis=0)), table) == {3 * 8}
 
 
+@pytest.mark.optimised
 def test_special_values_survive_moves():
     values = np.array([[np.nan, np.inf, -0.0, 1e-40], [3.4e38, -3.4e38, -1e-40, 1]], np.float32)
 
