@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -20,9 +20,12 @@ from flyte_jax._formats import Format
 from flyte_jax._lift.equations import bind, types
 from flyte_jax._ops.contraction import reshape
 from flyte_jax._ops.view import View
+from pallas_kernels.bits import bitcast
 
 if TYPE_CHECKING:
     from flyte_jax._lift.interpreter import Interpreter
+
+_Bind = Callable[[JaxprEqn, Sequence[Any]], list[jax.Array]]
 
 
 def _transpose(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -> list[View]:
@@ -102,7 +105,21 @@ def _gather(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -> list
     fills = _fill_of_planes(operands[0].stored.format, fill)
     if mode != lax.GatherScatterMode.FILL_OR_DROP or fills is None:
         return lift.run_decoded(equation, operands, f"gather fills with {fill}, not NaN or 0")
-    return _move(lift, equation, operands, per_leaf=[{"fill_value": fill} for fill in fills])
+    per_leaf = [functools.partial(_gather_or_fill, fill=fill) for fill in fills]
+    return _move(lift, equation, operands, per_leaf=per_leaf)
+
+
+def _gather_or_fill(equation: JaxprEqn, operands: Sequence[Any], fill: Any) -> list[jax.Array]:
+    """Runs a gather on one leaf, with `fill` for the indices that are out of bounds."""
+    leaf, indices = operands
+    # With AVX512-BF16, jax 0.11 flushes bfloat16 subnormals where it selects the fill, and a zero
+    # above a negative low byte decodes to NaN. The barrier keeps the selection among integers.
+    may_flush = jax.__version_info__[:2] == (0, 11) and jax.default_backend() == "cpu"
+    if not (may_flush and leaf.dtype == jnp.bfloat16):
+        return bind(equation, operands, fill_value=fill)
+    fill_bits = np.array(fill, jnp.bfloat16).view(np.uint16).item()
+    (gathered,) = bind(equation, [bitcast(leaf, jnp.uint16), indices], fill_value=fill_bits)
+    return [bitcast(lax.optimization_barrier(gathered), jnp.bfloat16)]
 
 
 def _fill_of_planes(format: Format, fill: Any) -> list[Any] | None:
@@ -118,9 +135,12 @@ def _move(
     equation: JaxprEqn,
     operands: list[View],
     moved: slice = slice(1),
-    per_leaf: Sequence[dict[str, Any]] = (),
+    per_leaf: Sequence[_Bind] = (),
 ) -> list[View]:
-    """Runs `equation` on each leaf of the `moved` operands. The others are indices."""
+    """Runs `equation` on each leaf of the `moved` operands. The others are indices.
+
+    `per_leaf` holds a function for each leaf, to run it in place of `bind`.
+    """
     name, views = equation.primitive.name, operands[moved]
     formats = {view.stored.format if view.is_flyte else None for view in views}
     if len(formats) > 1 or (format := formats.pop()) is None:
@@ -128,12 +148,12 @@ def _move(
     flytes = [view.stored for view in _materialise(lift, equation, views)]
     arrays = [None if view.is_flyte else view.array() for view in operands]
 
-    def move(leaves: Sequence[Any], params: dict[str, Any]) -> list[jax.Array]:
+    def move(leaves: Sequence[Any], run: _Bind) -> list[jax.Array]:
         arrays[moved] = leaves
-        return bind(equation, arrays, **params)
+        return run(equation, arrays)
 
-    params = itertools.chain(per_leaf, itertools.repeat({}))
-    results = zip(*map(move, zip(*_leaves_alike(flytes), strict=True), params), strict=True)
+    runs = itertools.chain(per_leaf, itertools.repeat(bind))
+    results = zip(*map(move, zip(*_leaves_alike(flytes), strict=True), runs), strict=True)
     sources = tuple(dict.fromkeys(source for view in views for source in view.sources))
     shrinks = sum(x.size for x in types(equation.outvars)) < min(w.size for w in flytes)
     is_part = bool(sources) and (shrinks or name == "gather" or all(x.is_part for x in views))

@@ -2,6 +2,7 @@
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
@@ -76,9 +77,12 @@ def copies(function, *args):
         long = [axis for axis in equation.params["permutation"] if shape[axis] != 1]
         return long != sorted(long)
 
+    def converts(equation):  # Reading the first plane as integers is not yet a conversion.
+        return equation.invars[0].aval.dtype != jnp.bfloat16
+
     return {
         equation.invars[0].aval.size
         for equation in equations(function, *args)
-        if equation.primitive.name == "bitcast_convert_type"
+        if (equation.primitive.name == "bitcast_convert_type" and converts(equation))
         or (equation.primitive.name == "transpose" and reorders(equation))
     }

@@ -152,6 +152,18 @@ def test_gathers_out_of_bounds(kind, x64):
     assert [x.tobytes() for x in result] == [x.tobytes() for x in expected]
 
 
+@pytest.mark.optimised
+@pytest.mark.parametrize("kind", ["flyte24", "flyte16"])
+@pytest.mark.parametrize("fill", [np.nan, 0])
+def test_a_lookup_keeps_subnormals(kind, fill):
+    def function(w, rows):  # The barrier has the planes written, as a loop or a branch would.
+        return lax.optimization_barrier(jnp.take(w, rows, axis=0, fill_value=fill))
+
+    values = oracle.round_to(np.arange(-7, 8).reshape(3, 5) * 8.75 * 2.0**-133, kind)
+    result = jax.jit(fj.lift(function))(fj.encode(values, kind), jnp.array([2, 3, 0]))
+    oracle.assert_identical(result, np.stack([values[2], np.full(5, fill), values[0]]))
+
+
 def test_a_lookup_decodes_only_its_rows():
     table, rows = weight(50, 8), jnp.arange(3)
     assert copies(fj.lift(lambda table: jnp.take(table, rows, axis=0)), table) == {3 * 8}
