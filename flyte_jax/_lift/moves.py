@@ -20,6 +20,7 @@ from flyte_jax._formats import Format
 from flyte_jax._lift.equations import bind, types
 from flyte_jax._ops.contraction import reshape
 from flyte_jax._ops.view import View
+from pallas_kernels import hardware
 from pallas_kernels.bits import bitcast
 
 if TYPE_CHECKING:
@@ -114,7 +115,7 @@ def _gather_or_fill(equation: JaxprEqn, operands: Sequence[Any], fill: Any) -> l
     leaf, indices = operands
     # With AVX512-BF16, jax 0.11 flushes bfloat16 subnormals where it selects the fill, and a zero
     # above a negative low byte decodes to NaN. The barrier keeps the selection among integers.
-    may_flush = jax.__version_info__[:2] == (0, 11) and jax.default_backend() == "cpu"
+    may_flush = jax.__version_info__[:2] == (0, 11) and hardware.target(leaf).platform == "cpu"
     if not (may_flush and leaf.dtype == jnp.bfloat16):
         return bind(equation, operands, fill_value=fill)
     fill_bits = np.array(fill, jnp.bfloat16).view(np.uint16).item()
