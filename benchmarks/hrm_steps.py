@@ -43,7 +43,8 @@ class PlanRunner:
         self.first_step_seconds = time.perf_counter() - start
 
         puzzles = batch["inputs"], batch["puzzle_identifiers"]
-        self.segment = functools.partial(_apply, params, config, *puzzles, plan=plan)
+        segment = _apply.lower(params, config, *puzzles, plan=plan).compile()
+        self.segment = functools.partial(segment, params, *puzzles)
         # After one step, Adam's first moment and Muon's momentum are multiples of the gradient.
         moments = [optax.tree.get(self.state.optimizer, name) for name in ("m", "trace")]
         self.results = {
