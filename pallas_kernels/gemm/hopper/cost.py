@@ -7,6 +7,7 @@ least-squares fit to sweeps on an H100, so each stands for more than its name sa
 import dataclasses
 
 from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS, Schedule, Side
+from pallas_kernels.gemm.problem import Operand, Problem
 from pallas_kernels.tiers import L2_BYTES, SMEM_BYTES, cdiv
 
 _CYCLES_PER_MICROSECOND = 1700.0
@@ -18,7 +19,7 @@ _SCALED_STEP_SLOWDOWN = {256: 1.04, 128: 1.22}  # By the tile's width. Narrow ti
 _SCALED_PACK_LATENCY = 2  # Microseconds.
 
 # These are set from timings of products whose rows are not aligned.
-_PADDING_PACK_SLOWDOWN = 1.8  # Beside the pack kernel.
+_PADDING_PACK_SLOWDOWN = 1.8  # Of either kind of pack, beside the same on aligned rows.
 _UNALIGNED_SLOWDOWN = 1.4  # Of converting in registers, with one load for each value.
 _CYCLES_PER_CP_ASYNC = 45  # The producer's, to copy a cache line from each of 16 rows.
 _CYCLES_PER_GROUP = 100  # To wait for a step's copies.
@@ -83,7 +84,8 @@ def estimate(schedule: Schedule, cores: int, c: Constants = FITTED) -> float:
         6 * values(side) * _PADDING_PACK_SLOWDOWN**pads for side, pads in padded if side.packs
     ]
     if schedule.scheme.is_scaled:
-        copies = [_SCALED_PACK_SLOWDOWN * (problem.operand_bytes + 4 * problem.values)]
+        operands = (problem.a, problem.m), (problem.b, problem.n)
+        copies = [sum(_scaled_pack_bytes(problem, *operand) for operand in operands)]
         time += _SCALED_PACK_LATENCY
     for side, pads in padded:
         if side.transposes or (pads and not side.packs):
@@ -91,6 +93,13 @@ def estimate(schedule: Schedule, cores: int, c: Constants = FITTED) -> float:
     if schedule.splits > 1:
         copies.append(written)
     return time + sum(_copy_microseconds(size, c) for size in copies)
+
+
+def _scaled_pack_bytes(problem: Problem, operand: Operand, size: int) -> float:
+    """Returns the bytes of a plain copy that takes as long as scaling and packing `operand`."""
+    slowdown = 1 if operand.is_aligned(size, problem.k) else _PADDING_PACK_SLOWDOWN
+    moved = problem.batch * size * problem.k * (operand.itemsize + 4)
+    return slowdown * _SCALED_PACK_SLOWDOWN * moved
 
 
 def _copy_microseconds(size: float, c: Constants) -> float:
