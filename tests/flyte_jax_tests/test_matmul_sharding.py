@@ -168,12 +168,8 @@ def test_shardings_given_to_jit_alone():
 
 @pytest.mark.lowering
 @pytest.mark.parametrize("manual", [False, True])
-@pytest.mark.parametrize(
-    ("name", "implementation"),
-    [("NVIDIA H100 80GB HBM3", None), ("NVIDIA A100-SXM4-80GB", "mosaic_gpu_mma")],
-)
-def test_each_device_runs_the_kernel_on_its_shards(name, implementation, manual):
-    matmul = functools.partial(fj.matmul, implementation=implementation)
+@pytest.mark.parametrize("name", ["NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"])
+def test_each_device_runs_the_kernel_on_its_shards(name, manual):
     with as_if_on(name, t=4):
         mesh = jax.sharding.get_abstract_mesh()
         a, b = jax.eval_shape(
@@ -182,8 +178,10 @@ def test_each_device_runs_the_kernel_on_its_shards(name, implementation, manual)
                 fj.encode(jnp.ones((1024, 2048), out_sharding=P(None, "t")), "flyte24"),
             )
         )
-        explanation = fj.explain(a, b, implementation=implementation)
-        product = jax.shard_map(matmul, mesh=mesh, out_specs=P(None, "t")) if manual else matmul
+        explanation = fj.explain(a, b)
+        product = (
+            jax.shard_map(fj.matmul, mesh=mesh, out_specs=P(None, "t")) if manual else fj.matmul
+        )
         kernel = "mma" if "A100" in name else explanation.strategy
         assert kernels(product, a, b)[-1] == f"flyte_gemm_{kernel}"
     assert "(16, 1024) by (1024, 512)" in explanation.reason

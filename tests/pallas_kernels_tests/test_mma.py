@@ -44,7 +44,6 @@ CARDS = {
 }
 A100 = next(iter(CARDS))
 KINDS = "flyte24", "float32", "bfloat16"
-ONLY_IF_NAMED = "runs only with implementation='mosaic_gpu_mma'"
 
 on_every_card = pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
 named = functools.partial(fj.matmul, implementation="mosaic_gpu_mma")
@@ -53,13 +52,13 @@ named = functools.partial(fj.matmul, implementation="mosaic_gpu_mma")
 @pytest.mark.lowering
 @on_every_card
 @pytest.mark.parametrize(("rows", "transposed"), [(16, False), (128, True)])
-def test_it_lowers_within_the_cards_smem(card, rows, transposed):
+def test_the_default_is_the_kernel_and_it_lowers_within_the_cards_smem(card, rows, transposed):
     x, w, chosen = typed(rows, 8192, kind="float32"), typed(8192, 8192), []
 
     def layer(x, w):
         w = w.T if transposed else w
-        chosen.append(fj.explain(x, w, implementation="mosaic_gpu_mma"))
-        return named(x, w)
+        chosen.append(fj.explain(x, w))
+        return x @ w
 
     with posing_as(card):
         (smem,) = compilers_smem(layer, x, w)
@@ -93,8 +92,8 @@ def test_k_is_split_for_the_cores_that_the_card_has():
 @pytest.mark.parametrize(
     ("name", "m", "n", "kind", "implementation", "reason"),
     [
-        *((card.name, 128, 4096, "flyte24", "xla", ONLY_IF_NAMED) for card in CARDS),
-        (A100.name, 4096, 2, "flyte24", "xla", ONLY_IF_NAMED),
+        *((card.name, 128, 4096, "flyte24", "mosaic_gpu_mma", "fastest") for card in CARDS),
+        (A100.name, 4096, 2, "flyte24", "mosaic_gpu_mma", "fastest"),
         (A100.name, 129, 4096, "flyte24", "xla", "at most 128 rows or columns, not 129 × 4096"),
         (A100.name, 4096, 1, "flyte24", "xla", "matrix-vector"),
         (A100.name, 16, 4096, "flyte16", "xla", "nothing needs converting"),
@@ -202,6 +201,14 @@ def test_the_compiled_product_holds_no_copy_of_the_weight(backend, transposed):
     with running(backend) as matmul:
         compiled = jax.jit(lambda x, w: matmul(x, w.T if transposed else w)).lower(x, w).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 10
+
+
+@pytest.mark.parametrize("backend", MMA[1:])
+def test_an_unaligned_float32_weight_takes_shorter_blocks_in_99_kib(backend):
+    (w, x), (b, y) = operand((2050, 1003), "float32"), operand((1003, 24))
+    with running(backend) as matmul:
+        assert "block_m=32, block_n=64, block_k=64" in fj.explain(w, b).reason
+        assert error(matmul(w, b), x @ y) <= tolerance("float32")
 
 
 def random_product(seed):

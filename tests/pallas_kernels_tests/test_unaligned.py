@@ -158,9 +158,8 @@ def test_the_program_makes_no_copy_of_the_weight(name, precision):
 def test_nor_does_the_mma_kernel_on_a_card_without_tma(name):
     case = Case.parse(name)
     with posing_as(RTX_3090):
-        assert case.explain(implementation="mosaic_gpu_mma").implementation == "mosaic_gpu_mma"
-    multiply = functools.partial(case.multiply, implementation="mosaic_gpu_mma")
-    assert not copies_of_the_weight(multiply, case, RTX_3090)
+        assert case.explain().implementation == "mosaic_gpu_mma"
+    assert not copies_of_the_weight(case.multiply, case, RTX_3090)
 
 
 @pytest.mark.lowering

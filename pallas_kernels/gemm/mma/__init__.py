@@ -37,13 +37,6 @@ def _obstacle(call: Call, device: Device) -> str | None:
     return kernel_obstacle(call, device) or (too_large if min(m, n) > _MOST_ROWS else None)
 
 
-def _drawback(call: Call, device: Device) -> str:
-    return kernel_drawback(call, device) or (
-        "the mma kernel has not been through all of its tests on a card, and runs only with "
-        "implementation='mosaic_gpu_mma'"
-    )
-
-
 def _explain(call: Call, device: Device) -> Explanation:
     schedule = plan(call.problem, device)
     scheme, copies = schedule.scheme.name, "TMA" if schedule.by_tma else "cp.async"
@@ -66,4 +59,6 @@ def _run(call: Call, device: Device, a: Matrix, b: Matrix) -> jax.Array:
     return kernel.gemm(a, b, schedule)
 
 
-MMA = GemmBackend("mosaic_gpu_mma", _run, dispatch.AMPERE, _obstacle, _drawback, explain=_explain)
+MMA = GemmBackend(
+    "mosaic_gpu_mma", _run, dispatch.AMPERE, _obstacle, kernel_drawback, explain=_explain
+)
