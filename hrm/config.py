@@ -101,9 +101,8 @@ class Config:
     def __post_init__(self) -> None:
         check_integers(self, "seq_len", "vocab_size", "num_puzzle_identifiers", least=1)
         check_integers(self, "hidden_size", "num_heads", "halt_max_steps", least=1)
-        check_integers(self, "H_layers", least=int(self.architecture == "hrm"))
         check_integers(self, "L_layers", "H_cycles", "L_cycles", least=1)
-        check_integers(self, "puzzle_emb_ndim", "puzzle_emb_len", least=0)
+        check_integers(self, "H_layers", "puzzle_emb_ndim", "puzzle_emb_len", least=0)
         check_numbers(self, "halt_loss_weight")
         check_numbers(self, "expansion", "rope_theta", least=1)
         check_numbers(self, "rms_norm_eps", "halt_exploration_prob", most=1)
@@ -128,6 +127,11 @@ class Config:
             raise ValueError(f"{sizes} Use a number of heads that divides the width.")
         if self.pos_encodings == "rope" and self.head_size % 2:
             raise ValueError(f"{sizes} RoPE turns pairs of features: give each head an even width.")
+        if not self.H_layers and self.architecture == "hrm":
+            raise ValueError(
+                "Got H_layers=0, as in a TRM, but the HRM's H level has blocks of its own. Use at "
+                "least 1, or architecture='trm'."
+            )
         if self.mlp_t and self.architecture == "hrm":
             raise ValueError(
                 "Got mlp_t=True, but the HRM has attention, and no MLP in its place. Use a TRM, or "
