@@ -96,14 +96,14 @@ class _Run:
         job, first_step = self.job, self.step
         earlier = self.folder.records[-1] if self.folder.records else {}
         earlier_seconds = earlier.get("seconds", 0)
-        training_seconds = earlier.get("training_seconds") or earlier_seconds
+        earlier_training_seconds = earlier.get("training_seconds") or earlier_seconds
         self.folder.finish_saving()  # A log with no checkpoint behind it would look like lost work.
         self._compile()
         if self.best:  # The validation examples may not be those that it was scored on.
             params = parallel.place(self.best.params, job.mesh, parallel.WHOLE)
             score = _score(self._evaluate(params, self.validation).first_halt)
             self.best = dataclasses.replace(self.best, score=score)
-        start, burst = time.monotonic(), 1
+        start, training_seconds, burst = time.monotonic(), 0.0, 1
         hidden = jax.process_index() != 0
         bar = tqdm(total=job.recipe.steps, initial=self.step, unit="step", disable=hidden)
         with bar, self._batches() as batches:
@@ -117,11 +117,12 @@ class _Run:
                 burst = self._next_burst((now - burst_start) / burst, seconds_left)
                 record["seconds"] = round(earlier_seconds + now - start, 2)
                 training_seconds += now - burst_start
-                record["training_seconds"] = round(training_seconds, 2)
+                record["training_seconds"] = round(earlier_training_seconds + training_seconds, 2)
                 self._record(record, is_last=not burst)
-        steps, seconds = self.step - first_step, time.monotonic() - start
-        each = f", {1000 * seconds / steps:.2f} ms each" * (steps > 1)
-        _say(f"Ran {steps:,} step{'s' * (steps > 1)} in {seconds:.1f} s{each}.")
+        steps, other_seconds = self.step - first_step, time.monotonic() - start - training_seconds
+        each = f", {1000 * training_seconds / steps:.2f} ms each" * (steps > 1)
+        _say(f"Ran {steps:,} step{'s' * (steps > 1)} in {training_seconds:.1f} s{each}.")
+        _say(f"Validating and saving took {other_seconds:.1f} s more.")
 
     def _compile(self) -> None:
         """Runs each program once and drops the results, before the clock starts."""

@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import chex
@@ -76,6 +77,23 @@ def test_an_average_that_wins_is_the_best_checkpoint(dataset, tmp_path, monkeypa
     best, state = hrm.load_checkpoint(tmp_path), saved_state(tmp_path)
     assert (best.averaged, best.score) == (True, (0.5, 0))
     chex.assert_trees_all_equal(best.params, state.params | state.average)
+
+
+def test_steps_are_timed_apart_from_validation(dataset, tmp_path, monkeypatch, capsys):
+    elapsed = []
+
+    def taking(seconds, function):
+        return lambda *args: elapsed.append(seconds) or function(*args)
+
+    monkeypatch.setattr(loop, "time", types.SimpleNamespace(monotonic=lambda: sum(elapsed)))
+    monkeypatch.setattr(loop, "train_step", taking(0.25, hrm.train_step))
+    monkeypatch.setattr(evaluation, "evaluate", taking(50, evaluation.evaluate))
+    command(*training(dataset, tmp_path, "--time_limit=0.5"))
+    command(*training(dataset, tmp_path))
+    shown = capsys.readouterr().out
+    assert "Ran 2 steps in 0.5 s, 250.00 ms each.\nValidating and saving took 100.0 s" in shown
+    assert "Ran 4 steps in 1.0 s, 250.00 ms each.\nValidating and saving took 200.0 s" in shown
+    assert records(tmp_path)[-1]["training_seconds"] == 1.5
 
 
 def test_stopped_runs_resume_to_the_same_bits(unbroken, dataset, tmp_path, monkeypatch, capsys):
