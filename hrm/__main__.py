@@ -21,6 +21,10 @@ _COMMANDS: dict[str, tuple[ModuleType, str]] = {
     "export": (exporting, "Write a checkpoint for the authors' implementation."),
     "plan": (plan, "Print the tier manager's plan."),
 }
+_MEMORY_REMEDIES = {
+    "data": "Use a smaller --count or --augment.",
+    "train": "Use --remat, or a smaller --batch_size or model, with a new --out.",
+}
 _HELP = {"-h", "--help", "help"}
 
 
@@ -35,9 +39,7 @@ def console_script() -> None:
 
 def main(argv: Sequence[str]) -> None:
     """Runs a command, given its name and its flags. A user's mistake exits with a message."""
-    remedy = "Use a smaller --batch_size or model."
-    if list(argv[:1]) == ["data"]:
-        remedy = "Use a smaller --count or --augment."
+    remedy = _MEMORY_REMEDIES.get(argv[0] if argv else "", "Use a smaller --batch_size or model.")
     with terminal.command_line(remedy, also=(FloatingPointError,)):
         _run(argv)
 

@@ -96,6 +96,14 @@ def test_steps_are_timed_apart_from_validation(dataset, tmp_path, monkeypatch, c
     assert records(tmp_path)[-1]["training_seconds"] == 1.5
 
 
+def test_a_step_that_does_not_fit_names_remat(dataset, tmp_path, monkeypatch):
+    def step(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 85 GiB.")
+
+    monkeypatch.setattr(loop, "train_step", step)
+    assert re.search("85 GiB.*--remat.*new --out", refusal(*training(dataset, tmp_path)))
+
+
 def test_stopped_runs_resume_to_the_same_bits(unbroken, dataset, tmp_path, monkeypatch, capsys):
     command(*training(dataset, tmp_path, "--time_limit=1e-9"))
     shown = capsys.readouterr()
