@@ -111,7 +111,7 @@ def _split_some(
     if (needed := sum(sizes.values())) >= len(questions):
         return None
     rng = np.random.default_rng(request.seed)
-    order = iter(rng.permutation(len(questions)))
+    order = map(int, rng.permutation(len(questions)))
 
     def usable() -> Iterator[tuple[int, bytes, bytes]]:
         for index in order:
@@ -143,7 +143,7 @@ def split_sizes(puzzles: int, request: BuildOptions) -> dict[str, int]:
 
 def _split(pool: Examples, sizes: dict[str, int], seed: int, left_out: list[LeftOut]) -> _Splits:
     rng, examples = np.random.default_rng(seed), list(pool.items())
-    drawn = ((index, *examples[index]) for index in rng.permutation(len(examples)))
+    drawn = ((index, *examples[index]) for index in map(int, rng.permutation(len(examples))))
     return _Splits(_divide(drawn, sizes), rng, left_out)
 
 
