@@ -11,9 +11,21 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import report
-from flyte_jax._tuner.cases import Case, Operand, checked_error, exact_product, store, values
-from flyte_jax._tuner.contenders import BF16X3, Contender, dot, float32_products, ours
-from flyte_jax._tuner.timing import CompiledCall, measure_kernels
+from flyte_jax.internal import (
+    BF16X3,
+    Case,
+    CompiledCall,
+    Contender,
+    Operand,
+    checked_error,
+    dot,
+    exact_product,
+    float32_products,
+    measure_kernels,
+    ours,
+    store,
+    values,
+)
 
 Field = Callable[[Case], Mapping[str, Contender]]  # The first contender is the one compared with.
 

@@ -8,7 +8,7 @@ from absl import app
 import flyte_jax as fj
 from benchmarks import report
 from benchmarks.compare import compare, compile_all
-from flyte_jax._tuner.cases import Case
+from flyte_jax.internal import Case
 
 
 def main(argv: Sequence[str]) -> None:

@@ -14,8 +14,7 @@ from scipy.optimize import least_squares
 
 import flyte_jax as fj
 from benchmarks import report
-from flyte_jax._tuner.cases import Case
-from flyte_jax._tuner.sweep import log_entries
+from flyte_jax.internal import Case, log_entries
 from pallas_kernels.gemm.hopper.cost import FITTED, Constants, estimate
 from pallas_kernels.gemm.hopper.schedule import Schedule
 from pallas_kernels.hardware import H100

@@ -17,9 +17,7 @@ from absl import app, flags
 
 import pallas_kernels as pk
 from benchmarks import report
-from flyte_jax._tuner.cases import checked_error
-from flyte_jax._tuner.sweep import hopper_gpu
-from flyte_jax._tuner.timing import CompiledCall, measure_kernels
+from flyte_jax.internal import CompiledCall, checked_error, hopper_gpu, measure_kernels
 from pallas_kernels import Tier
 
 _SHAPES = flags.DEFINE_list("shapes", None, "Time these ROWSxCOLUMNS. Default: the HRM's.")

@@ -13,7 +13,7 @@ from absl import app, flags
 
 from benchmarks import report, suites, weights
 from benchmarks.compare import compare, compile_all, contenders, led_by
-from flyte_jax._tuner.cases import Case
+from flyte_jax.internal import Case
 
 _CASES = flags.DEFINE_list("cases", None, suites.CASES_HELP)
 _WEIGHTS = flags.DEFINE_string("weights", None, "Multiply by this safetensors file's matrices.")

@@ -14,7 +14,7 @@ from absl import app, flags
 
 import hrm
 from benchmarks import report
-from flyte_jax._tuner.timing import machine
+from flyte_jax.internal import machine
 from hrm import data, parallel, tasks
 from hrm.checkpoints.run_folder import LOG
 from hrm.commands.thinking import MAX_SEGMENTS

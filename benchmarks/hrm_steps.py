@@ -18,7 +18,7 @@ from tqdm import tqdm
 import flyte_jax as fj
 import hrm
 from benchmarks import report, timing
-from flyte_jax._tuner.cases import checked_error
+from flyte_jax.internal import checked_error
 from hrm.model.architecture import Params
 from hrm.tiers.memory import Plan
 from hrm.training.act import Batch

@@ -12,7 +12,7 @@ import jax
 from absl import app, flags
 
 from benchmarks import report, suites
-from flyte_jax._tuner.cases import Case, checked_error, exact_product
+from flyte_jax.internal import Case, checked_error, exact_product
 
 _CASES = flags.DEFINE_list(
     "cases", "4096x4096x4096", "Run these products, named as for benchmarks.gemm."

@@ -14,8 +14,7 @@ from absl import app, flags
 from matplotlib.figure import Figure
 
 from benchmarks import report
-from flyte_jax._io import atomic
-from flyte_jax._tuner.cases import Case
+from flyte_jax.internal import Case, atomic
 from pallas_kernels.tiers import L2_BYTES, SMEM_BYTES
 
 Results = Mapping[str, Any]

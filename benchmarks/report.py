@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from flyte_jax._io import atomic, terminal
-from flyte_jax._tuner.timing import machine
+from flyte_jax.internal import atomic, machine, terminal
 
 Row = Mapping[str, Any]
 

@@ -15,9 +15,7 @@ from absl import app, flags
 import flyte_jax as fj
 from benchmarks import report
 from benchmarks.compare import compare, compile_all, contenders
-from flyte_jax._tuner.cases import Case, store
-from flyte_jax._tuner.contenders import Contender, ours
-from flyte_jax._tuner.sweep import Trial, hopper_gpu, sweep
+from flyte_jax.internal import Case, Contender, Trial, hopper_gpu, ours, store, sweep
 from pallas_kernels.gemm.config import LEFT_BLOCKS, STRATEGIES
 from pallas_kernels.gemm.hopper.schedule import Schedule
 

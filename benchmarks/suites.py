@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from flyte_jax._tuner.cases import Case
+from flyte_jax.internal import Case
 
 
 def _cubes(*sizes: int, types: str = "flyte24@flyte24") -> list[str]:

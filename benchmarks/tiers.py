@@ -13,8 +13,7 @@ import numpy as np
 from absl import app, flags
 
 from benchmarks import plots, report
-from flyte_jax._tuner.sweep import hopper_gpu
-from flyte_jax._tuner.timing import CompiledCall, measure_kernels
+from flyte_jax.internal import CompiledCall, hopper_gpu, measure_kernels
 from pallas_kernels import Tier, probe
 
 _OUT = flags.DEFINE_string("out", None, "Write the results to this JSON file.")

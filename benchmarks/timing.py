@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from flyte_jax._tuner.timing import host_times, take_turns
+from flyte_jax.internal import host_times, take_turns
 
 _REST_SECONDS = 0.3  # In which a throttled card regains its clock.
 

@@ -12,9 +12,17 @@ from pathlib import Path
 from absl import app, flags
 
 from benchmarks import report, suites
-from flyte_jax._io import atomic
-from flyte_jax._tuner.search import device_for, rankings, search_order, summary
-from flyte_jax._tuner.sweep import WORKERS, Result, Trial, sweep
+from flyte_jax.internal import (
+    WORKERS,
+    Result,
+    Trial,
+    atomic,
+    device_for,
+    rankings,
+    search_order,
+    summary,
+    sweep,
+)
 from pallas_kernels.gemm.hopper import tuning
 
 

@@ -3,9 +3,9 @@
 from flyte_jax._array import FlyteArray
 from flyte_jax._codec.arrays import decode, encode, from_bytes, round_to, to_bytes
 from flyte_jax._codec.trees import decode_tree, encode_like, encode_tree
+from flyte_jax._files.loading import load
+from flyte_jax._files.storage import save
 from flyte_jax._formats import Format, flyte16, flyte24, flyte40, flyte48, flyte56
-from flyte_jax._io.loading import load
-from flyte_jax._io.storage import save
 from flyte_jax._lift.api import explain_lift, lift
 from flyte_jax._lift.einsum import einsum
 from flyte_jax._ops.assembly import concatenate, stack

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import jax
 
 from flyte_jax import __version__
+from flyte_jax._cli.terminal import command_line, print_table, printable
+from flyte_jax._files.chunks import TensorSummary
+from flyte_jax._files.convert import convert, inspect, restore
+from flyte_jax._files.patterns import Filter
 from flyte_jax._formats import FORMATS
-from flyte_jax._io.chunks import TensorSummary
-from flyte_jax._io.convert import convert, inspect, restore
-from flyte_jax._io.patterns import Filter
-from flyte_jax._io.terminal import command_line, print_table, printable
 
 _COMMANDS = {
     "convert": "Round the floats of an ordinary checkpoint, and write them as a file of flytes.",
@@ -35,14 +35,14 @@ def console_script() -> None:
 def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
     if args.command == "check":
-        from flyte_jax._tuner.check import check  # The other commands start sooner without these.
+        from flyte_jax._cli.check import check  # The other commands start sooner without these.
 
         with command_line("Run it when the device is free."):
             if not check():
                 sys.exit(1)
         return
     if args.command == "tune":
-        from flyte_jax._tuner.command import tune
+        from flyte_jax._cli.tune import tune
 
         with command_line("Tune a smaller product, or use fewer --workers."):
             tune(args.cases.split(","), args.log, args.seconds, args.workers)

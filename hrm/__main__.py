@@ -9,7 +9,7 @@ from types import ModuleType
 import jax
 from absl import flags
 
-from flyte_jax._io import terminal
+from flyte_jax.internal import terminal
 from hrm.commands import data, evaluate, exporting, importing, plan, solve, train
 
 _COMMANDS: dict[str, tuple[ModuleType, str]] = {

@@ -1,7 +1,4 @@
-"""Every Python example in the README and the docs runs, and its assertions hold.
-
-So do the released ones in `released/examples/`: all but the recipes, which take long.
-"""
+"""Every Python example in the README and the docs runs, and its assertions hold."""
 
 import ast
 import re
@@ -24,13 +21,10 @@ def examples(page):
     return script
 
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(page)]
-TRAINS_A_MODEL = ROOT / "docs" / "datasets.md"
-CURRENT = [pytest.param(p, marks=[pytest.mark.slow] * (p == TRAINS_A_MODEL)) for p in PAGES]
-RELEASED = [
-    pytest.param(page, id=f"released-{page.name}", marks=pytest.mark.slow)
-    for page in sorted(ROOT.glob("tests/released/examples/*.md"))
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if examples(page)
 ]
+CURRENT = [pytest.param(p, marks=[pytest.mark.slow] * ("hrm" in examples(p))) for p in PAGES]
 
 
 @pytest.fixture
@@ -43,7 +37,7 @@ def as_a_user(tmp_path, monkeypatch):
     jax.config.update("jax_enable_x64", x64)
 
 
-@pytest.mark.parametrize("page", CURRENT + RELEASED, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", CURRENT, ids=lambda page: str(page.relative_to(ROOT)))
 def test_examples_run(page, as_a_user):
     script = ast.parse(examples(page), page)
     assert any(isinstance(node, ast.Assert) for node in ast.walk(script)), "It checks nothing."
@@ -58,4 +52,4 @@ def test_blocks_are_found_at_their_lines(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("Text\n```python\na = 1\n```\n```sh\nls\n```\n```python\nassert a\n```\n")
     assert examples(page) == "\n\na = 1\n\n\n\n\n\nassert a\n"
-    assert ROOT / "docs" / "recipes.md" in PAGES
+    assert ROOT / "README.md" in PAGES

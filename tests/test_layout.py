@@ -63,6 +63,13 @@ def test_the_scan_sees_every_spelling(source):
     assert uses(source, ["jax._src"])
 
 
+@pytest.mark.parametrize("package", ["hrm", "benchmarks"])
+def test_only_the_declared_internals_of_flyte_jax_are_used(package):
+    private = [f"flyte_jax.{path.stem}" for path in (ROOT / "flyte_jax").glob("_[a-z]*")]
+    assert "flyte_jax._files" in private
+    assert not offenders(package, private + [name.replace("flyte_jax", "fj") for name in private])
+
+
 def kernel_internals(source):
     """Returns the names used from `pallas_kernels` that neither of its two `__all__` declares."""
     modules = pallas_kernels, transformer

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 
 from benchmarks.gpt2.model import GPT2Config
 from benchmarks.gpt2.programs import weight_shapes
-from flyte_jax._io.checkpoint import open_checkpoint
-from flyte_jax._io.patterns import Filter
+from flyte_jax.internal import Filter, open_checkpoint
 
 _DEVIATION = 0.02  # GPT-2's own, for every matrix.
 

@@ -19,8 +19,7 @@ import jax
 import numpy as np
 
 import flyte_jax as fj
-from flyte_jax._io import atomic
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import atomic, printable
 from hrm.checkpoints import array_store, manifest
 from hrm.config import DATA_FIELDS, Config
 from hrm.data import Description

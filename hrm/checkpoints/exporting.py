@@ -11,7 +11,7 @@ import safetensors.numpy
 import yaml
 
 import flyte_jax as fj
-from flyte_jax._io import atomic
+from flyte_jax.internal import atomic
 from hrm.checkpoints import array_store
 from hrm.checkpoints.checkpoint import Checkpoint
 from hrm.config import DATA_FIELDS, Config, sizes_of

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 import yaml
 
-from flyte_jax._io import lookalikes
+from flyte_jax.internal import lookalikes
 from hrm.checkpoints.checkpoint import Checkpoint
 from hrm.checkpoints.exporting import FORMAT_VERSION, OWN_SECTION
 from hrm.config import DATA_FIELDS, Config

@@ -5,7 +5,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from flyte_jax._io import atomic, lookalikes
+from flyte_jax.internal import atomic, lookalikes
 
 NAME = "checkpoint.json"
 FORMAT_VERSION = 2

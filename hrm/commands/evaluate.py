@@ -11,7 +11,7 @@ import numpy as np
 from absl import flags
 from tqdm import tqdm
 
-from flyte_jax._io import atomic
+from flyte_jax.internal import atomic
 from hrm import data, parallel, tasks
 from hrm.checkpoints.checkpoint import Checkpoint, locate, read, read_header
 from hrm.commands import options, thinking

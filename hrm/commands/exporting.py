@@ -5,7 +5,7 @@ from typing import Any
 
 from absl import flags
 
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import printable
 from hrm.checkpoints import checkpoint, exporting
 from hrm.commands import options
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from absl import flags
 
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import printable
 from hrm import data
 from hrm.checkpoints import checkpoint
 from hrm.checkpoints.exporting import CONFIG_NAME

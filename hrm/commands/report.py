@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import printable
 from hrm.checkpoints.checkpoint import Checkpoint
 from hrm.tasks import Tally
 from hrm.training.evaluation import Budget, Scores

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from absl import flags
 
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import printable
 from hrm import data, tasks
 from hrm.checkpoints.checkpoint import Checkpoint, load_checkpoint, locate, read_header
 from hrm.commands import options, thinking

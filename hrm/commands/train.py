@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from absl import flags
 
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import printable
 from hrm import data, parallel, tasks
 from hrm.checkpoints import checkpoint
 from hrm.checkpoints.checkpoint import Checkpoint

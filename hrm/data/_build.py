@@ -1,6 +1,6 @@
 """Builds a dataset: a task makes its contents, and the writer stores them."""
 
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import printable
 from hrm import tasks
 from hrm.data import _writer
 from hrm.data._directory import SPLITS

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import printable
 
 FIELD = "sha256"
 

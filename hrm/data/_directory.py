@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flyte_jax._io import lookalikes
+from flyte_jax.internal import lookalikes
 from hrm import tasks
 from hrm.data import _checksums
 from hrm.data._dataset import Dataset

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from flyte_jax._io import atomic
+from flyte_jax.internal import atomic
 from hrm.data import _checksums
 from hrm.data._directory import FIELDS, FORMAT_VERSION, SPLITS, array_path
 from hrm.tasks._contents import LEFT_OUT, TEST_PUZZLES, Arrays, Contents, PathLike

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import printable
 from hrm.tasks._contents import Kind, PathLike
 from hrm.tasks._task import Generator, Question, Task, UnusableError
 from hrm.tasks._text import MAX_BYTES

@@ -6,7 +6,7 @@ import unicodedata
 
 import charset_normalizer
 
-from flyte_jax._io import lookalikes
+from flyte_jax.internal import lookalikes
 
 MAX_BYTES = 256 * 2**20
 MAX_LINES = 4_000_000

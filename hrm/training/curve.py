@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from flyte_jax._io import atomic
+from flyte_jax.internal import atomic
 from hrm.checkpoints.run_folder import Record
 
 _ACCURACIES = {

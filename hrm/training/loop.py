@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import printable
 from hrm import parallel, tasks
 from hrm.checkpoints import checkpoint
 from hrm.checkpoints.checkpoint import LATEST, Checkpoint

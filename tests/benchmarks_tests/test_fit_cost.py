@@ -6,8 +6,8 @@ import random
 import pytest
 
 from benchmarks import fit_cost
-from flyte_jax._tuner.cases import Case
-from flyte_jax._tuner.sweep import Trial
+from flyte_jax._measure.cases import Case
+from flyte_jax._measure.sweep import Trial
 from pallas_kernels.gemm.hopper import tuning
 from pallas_kernels.gemm.hopper.cost import FITTED, estimate
 from pallas_kernels.hardware import H100

@@ -12,8 +12,8 @@ from safetensors.flax import save_file
 import flyte_jax as fj
 from benchmarks import weights
 from benchmarks.compare import compare
-from flyte_jax._tuner.cases import Case
-from flyte_jax._tuner.contenders import Contender
+from flyte_jax._measure.cases import Case
+from flyte_jax._measure.contenders import Contender
 from tests.benchmarks_tests.binaries import benchmark
 
 pytestmark = pytest.mark.unoptimised

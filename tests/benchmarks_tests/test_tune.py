@@ -10,10 +10,10 @@ import pytest
 import flyte_jax as fj
 from benchmarks import suites, tune
 from flyte_jax.__main__ import main
-from flyte_jax._tuner import search
-from flyte_jax._tuner.cases import Case
-from flyte_jax._tuner.sweep import Trial, sweep
-from flyte_jax._tuner.timing import machine
+from flyte_jax._measure import search
+from flyte_jax._measure.cases import Case
+from flyte_jax._measure.sweep import Trial, sweep
+from flyte_jax._measure.timing import machine
 from pallas_kernels.gemm.config import STRATEGIES
 from pallas_kernels.gemm.hopper import tuning
 from pallas_kernels.gemm.hopper.schedule import Schedule
@@ -123,7 +123,7 @@ def target():
     assert os.environ == environment
     return hardware.Device("cpu", "cpu")
 
-assert "flyte_jax._tuner" not in sys.modules
+assert "flyte_jax._measure" not in sys.modules
 hardware.target, environment = target, dict(os.environ)
 console_script()
 """

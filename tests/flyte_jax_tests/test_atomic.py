@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flyte_jax._io import atomic
+from flyte_jax._files import atomic
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ import pytest
 
 import flyte_jax as fj
 from flyte_jax.__main__ import main
-from flyte_jax._tuner import check
-from flyte_jax._tuner.cases import Case
+from flyte_jax._cli import check
+from flyte_jax._measure.cases import Case
 from pallas_kernels import hardware
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.gemm import cpu

@@ -15,8 +15,8 @@ from safetensors.numpy import save_file
 
 import flyte_jax as fj
 from flyte_jax.__main__ import main
-from flyte_jax._io.tensor_file import DTYPES
-from flyte_jax._io.tensor_stream import stream_tensors
+from flyte_jax._files.tensor_file import DTYPES
+from flyte_jax._files.tensor_stream import stream_tensors
 from tests import oracle
 from tests.flyte_jax_tests.storage_helpers import assert_identical, normal
 

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from flyte_jax._io.terminal import command_line, print_table
+from flyte_jax._cli.terminal import command_line, print_table
 
 EXHAUSTED = "RESOURCE_EXHAUSTED: 9 GiB.\nBuffers: ..."
 

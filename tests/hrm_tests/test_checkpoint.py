@@ -20,7 +20,7 @@ import yaml
 
 import flyte_jax as fj
 import hrm
-from flyte_jax._io import atomic
+from flyte_jax._files import atomic
 from hrm import data
 from hrm.checkpoints import array_store, checkpoint
 from hrm.checkpoints.manifest import write as write_manifest

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import flyte_jax as fj
-from flyte_jax._tuner.cases import Case
+from flyte_jax._measure.cases import Case
 from pallas_kernels.hardware import H100
 from pallas_kernels.tiers import unaligned_block
 from tests.products import (

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flyte_jax._io import lookalikes
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import lookalikes, printable
 from hrm.tasks._contents import BLANK, PathLike
 from hrm.tasks.arc import variants
 from hrm.tasks.arc.canvas import COLOURS, SIDE

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import printable
 from hrm.tasks._text import read_lines
 from hrm.tasks.sudoku.grids import Puzzle, find_clash
 from hrm.tasks.sudoku.lines import GridRow, Record, parse_line

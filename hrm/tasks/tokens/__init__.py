@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from flyte_jax._io.terminal import printable
+from flyte_jax.internal import printable
 from hrm.tasks import _splitting
 from hrm.tasks._contents import BuildOptions, Contents, PathLike
 from hrm.tasks._task import Task

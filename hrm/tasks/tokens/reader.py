@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from flyte_jax._io import lookalikes
+from flyte_jax.internal import lookalikes
 from hrm.tasks._task import Question
 from hrm.tasks._text import MAX_BYTES, read_lines
 from hrm.tasks.tokens import arrays

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flyte_jax._io import atomic
+from flyte_jax._files import atomic
 from hrm import data
 from hrm.tasks.sudoku import solver
 from tests.hrm_tests.data_tests.samples import sudokus, text

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from flyte_jax._tuner.cases import Case, Operand, values
+from flyte_jax._measure.cases import Case, Operand, values
 
 BF16X3 = jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3
 

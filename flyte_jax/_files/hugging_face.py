@@ -7,8 +7,8 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
-from flyte_jax._io import lookalikes
-from flyte_jax._io.atomic import PathLike
+from flyte_jax._files import lookalikes
+from flyte_jax._files.atomic import PathLike
 
 _MAX_INDEX_BYTES = 100_000_000  # As for a safetensors header.
 _SHARD = re.compile(r"-\d+-of-\d+\.safetensors$")

@@ -13,9 +13,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from flyte_jax._io import atomic
-from flyte_jax._io.atomic import PathLike
-from flyte_jax._io.tensor_file import DTYPES, MAX_HEADER_BYTES, header_too_large
+from flyte_jax._files import atomic
+from flyte_jax._files.atomic import PathLike
+from flyte_jax._files.tensor_file import DTYPES, MAX_HEADER_BYTES, header_too_large
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _RANKS = {dtype: rank for rank, dtype in enumerate(DTYPES.values())}

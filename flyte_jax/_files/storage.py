@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from flyte_jax._array import FlyteArray, unpack
+from flyte_jax._files.atomic import PathLike
+from flyte_jax._files.structure import Keys, from_json, place, to_json
+from flyte_jax._files.tensor_file import DTYPES, CorruptError, TensorFile, write_tensors
 from flyte_jax._formats import FORMATS, Format
-from flyte_jax._io.atomic import PathLike
-from flyte_jax._io.structure import Keys, from_json, place, to_json
-from flyte_jax._io.tensor_file import DTYPES, CorruptError, TensorFile, write_tensors
 
 _VERSION = 1
 

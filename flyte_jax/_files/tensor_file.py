@@ -14,8 +14,8 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from flyte_jax._io import atomic, lookalikes
-from flyte_jax._io.atomic import PathLike
+from flyte_jax._files import atomic, lookalikes
+from flyte_jax._files.atomic import PathLike
 
 MAX_HEADER_BYTES = 100_000_000  # The library enforces it, but does not name it in its errors.
 _FETCH_AGAIN = "Copy or download it again."

@@ -12,8 +12,8 @@ import numpy as np
 from flyte_jax._array import FlyteArray
 from flyte_jax._codec.arrays import encode
 from flyte_jax._codec.host import decode_on_host
+from flyte_jax._files.tensor_file import TensorFile
 from flyte_jax._formats import Format
-from flyte_jax._io.tensor_file import TensorFile
 
 _CHUNK = 2**16
 

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flyte_jax._tuner.cases import Case
-from flyte_jax._tuner.sweep import Result, Trial, hopper_gpu
+from flyte_jax._measure.cases import Case
+from flyte_jax._measure.sweep import Result, Trial, hopper_gpu
 from pallas_kernels import hardware
 from pallas_kernels.gemm.hopper import tuning
 from pallas_kernels.gemm.hopper.cost import estimate

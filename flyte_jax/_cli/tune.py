@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from flyte_jax._tuner import search
-from flyte_jax._tuner.cases import Case
-from flyte_jax._tuner.sweep import WORKERS, sweep
+from flyte_jax._measure import search
+from flyte_jax._measure.cases import Case
+from flyte_jax._measure.sweep import WORKERS, sweep
 
 
 def tune(names: Sequence[str], log: str, seconds: float, workers: int | None) -> None:

@@ -14,16 +14,16 @@ import jax
 import numpy as np
 
 from flyte_jax._array import FlyteArray
+from flyte_jax._files import chunks, hugging_face
+from flyte_jax._files.atomic import PathLike, check_writable
+from flyte_jax._files.checkpoint import is_ordinary, open_checkpoint, progress_bar
+from flyte_jax._files.chunks import Leaf, TensorSummary, round_tensor
+from flyte_jax._files.patterns import Filter
+from flyte_jax._files.storage import METADATA_KEY, TreeReader, TreeWriter, named_leaves
+from flyte_jax._files.structure import to_json
+from flyte_jax._files.tensor_file import DTYPES, CorruptError, TensorFile, open_tensors
+from flyte_jax._files.tensor_stream import stream_tensors
 from flyte_jax._formats import Format
-from flyte_jax._io import chunks, hugging_face
-from flyte_jax._io.atomic import PathLike, check_writable
-from flyte_jax._io.checkpoint import is_ordinary, open_checkpoint, progress_bar
-from flyte_jax._io.chunks import Leaf, TensorSummary, round_tensor
-from flyte_jax._io.patterns import Filter
-from flyte_jax._io.storage import METADATA_KEY, TreeReader, TreeWriter, named_leaves
-from flyte_jax._io.structure import to_json
-from flyte_jax._io.tensor_file import DTYPES, CorruptError, TensorFile, open_tensors
-from flyte_jax._io.tensor_stream import stream_tensors
 
 Arrays = list[tuple[str, Callable[[], Any]]]  # Each array's name, and the function that reads it.
 

@@ -12,11 +12,11 @@ from typing import NamedTuple, get_args
 import jax
 
 import flyte_jax as fj
-from flyte_jax._io.terminal import printable
-from flyte_jax._tuner.cases import Case, Operand, checked_error, exact_product, values
-from flyte_jax._tuner.contenders import Contender, float32_products, ours
-from flyte_jax._tuner.sweep import local_device
-from flyte_jax._tuner.timing import CompiledCall, measure_kernels
+from flyte_jax._cli.terminal import printable
+from flyte_jax._measure.cases import Case, Operand, checked_error, exact_product, values
+from flyte_jax._measure.contenders import Contender, float32_products, ours
+from flyte_jax._measure.sweep import local_device
+from flyte_jax._measure.timing import CompiledCall, measure_kernels
 from pallas_kernels import hardware
 from pallas_kernels.dispatch import Implementation
 

@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from flyte_jax._io.tensor_file import CorruptError
+from flyte_jax._files.tensor_file import CorruptError
 
 Keys = tuple[str | int, ...]
 

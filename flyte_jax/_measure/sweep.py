@@ -20,8 +20,8 @@ import jax
 import tqdm
 
 import flyte_jax as fj
-from flyte_jax._tuner.cases import Case, checked_error, exact_product
-from flyte_jax._tuner.timing import CompiledCall, machine, measure_kernels
+from flyte_jax._measure.cases import Case, checked_error, exact_product
+from flyte_jax._measure.timing import CompiledCall, machine, measure_kernels
 from pallas_kernels import dispatch, hardware
 
 Result = dict[str, Any]  # "microseconds" and "error", or else "failure".

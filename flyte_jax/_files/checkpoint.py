@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from flyte_jax._io import hugging_face
-from flyte_jax._io.atomic import PathLike
-from flyte_jax._io.patterns import Filter
-from flyte_jax._io.storage import holds_tree
-from flyte_jax._io.tensor_file import TensorFile, open_tensors
+from flyte_jax._files import hugging_face
+from flyte_jax._files.atomic import PathLike
+from flyte_jax._files.patterns import Filter
+from flyte_jax._files.storage import holds_tree
+from flyte_jax._files.tensor_file import TensorFile, open_tensors
 
 T = TypeVar("T")
 

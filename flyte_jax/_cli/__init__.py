@@ -1,0 +1,1 @@
+"""The `flyte-jax` command, and what every command of the project shares."""

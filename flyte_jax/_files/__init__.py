@@ -1,0 +1,1 @@
+"""Files of flytes and ordinary checkpoints: reading, writing and converting them."""

@@ -1,1 +1,0 @@
-"""Files and the terminal. `hrm` and `benchmarks` share `atomic`, `lookalikes` and `terminal`."""

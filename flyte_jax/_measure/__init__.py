@@ -1,0 +1,1 @@
+"""Checks and times products, for `flyte-jax check`, `flyte-jax tune` and the benchmarks."""
