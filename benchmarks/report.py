@@ -38,17 +38,15 @@ def publish(rows: Sequence[Row], out: str | None) -> None:
 
 
 def print_table(rows: Sequence[Row]) -> None:
-    """Prints one column for each key: text to the left, numbers to the right."""
+    """Prints `rows` as a table, with their keys as its headings."""
     keys = list(dict.fromkeys(key for row in rows for key in row))
-    sides = ("<" if any(isinstance(row.get(key), str) for row in rows) else ">" for key in keys)
-    cells = ([_cell(row.get(key)) for key in keys] for row in rows)
-    terminal.print_table([keys, *cells], "".join(sides))
+    terminal.print_table([keys, *([row.get(key) for key in keys] for row in rows)])
 
 
 def as_line(row: Row) -> str:
     """Returns one row by itself: its texts, and then each number with its key."""
     cells = (
-        value if isinstance(value, str) else f"{key}={_cell(value)}"
+        value if isinstance(value, str) else f"{key}={terminal.format_cell(value)}"
         for key, value in row.items()
         if value is not None
     )
@@ -65,18 +63,3 @@ def write_json(path: str | os.PathLike[str], rows: Sequence[Row]) -> None:
 
 def _rounded(value: Any) -> Any:
     return float(f"{value:.5g}") if isinstance(value, float) else value
-
-
-def _cell(value: Any) -> str:
-    match value:
-        case None:
-            return ""
-        case bool():
-            return "yes" if value else "no"
-        case int():
-            return f"{value:,}"
-        case float() if 0 < abs(value) < 0.01:
-            return f"{value:.1e}"
-        case float():
-            return f"{value:,.2f}" if abs(value) < 10 else f"{value:,.1f}"
-    return str(value)

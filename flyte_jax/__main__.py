@@ -11,7 +11,7 @@ from flyte_jax import __version__
 from flyte_jax._cli.terminal import command_line, print_table, printable
 from flyte_jax._files.chunks import TensorSummary
 from flyte_jax._files.convert import convert, inspect, restore
-from flyte_jax._files.patterns import Filter
+from flyte_jax._files.names import Filter
 from flyte_jax._formats import FORMATS
 
 _COMMANDS = {

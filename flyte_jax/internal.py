@@ -4,7 +4,7 @@ from flyte_jax._cli import terminal
 from flyte_jax._cli.terminal import printable
 from flyte_jax._files import atomic, lookalikes
 from flyte_jax._files.checkpoint import open_checkpoint
-from flyte_jax._files.patterns import Filter
+from flyte_jax._files.names import Filter, named_leaves
 from flyte_jax._measure.cases import Case, Operand, checked_error, exact_product, store, values
 from flyte_jax._measure.contenders import BF16X3, Contender, dot, float32_products, ours
 from flyte_jax._measure.search import device_for, rankings, search_order, summary
@@ -33,6 +33,7 @@ __all__ = [
     "lookalikes",
     "machine",
     "measure_kernels",
+    "named_leaves",
     "open_checkpoint",
     "ours",
     "printable",

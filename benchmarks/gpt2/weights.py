@@ -81,4 +81,4 @@ def from_hugging_face(config: GPT2Config, tensors: Mapping[str, Any]) -> Any:
 
 def _keys(path: jax.tree_util.KeyPath) -> list[str]:
     """Returns the names from the model down to a parameter, such as "norm" and "scale"."""
-    return jax.tree_util.keystr(path[:-1], simple=True, separator=".").split(".")
+    return [jax.tree_util.keystr((key,), simple=True) for key in path[:-1]]

@@ -20,13 +20,48 @@ def printable(text: object) -> str:
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def print_table(rows: Sequence[Sequence[str]], alignments: str) -> None:
-    """Prints rows of cells, escaped, in columns. `alignments` has a "<" or ">" for each column."""
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [min(max(map(len, column)), _MAX_PADDED_WIDTH) for column in zip(*rows, strict=True)]
-    specs = [f"{side}{width}" for side, width in zip(alignments, widths, strict=True)]
-    for row in rows:
-        print("  ".join(map(format, row, specs)).rstrip(), flush=True)
+def format_table(
+    rows: Sequence[Sequence[object]], alignments: str | None = None, widths: Sequence[int] = ()
+) -> list[str]:
+    """Returns a line of text for each row, with the cells in columns.
+
+    Args:
+      rows: Rows of equal length, with any headings first. Each cell goes through `format_cell`.
+      alignments: "<" or ">" for each column. By default, columns with numbers are aligned right.
+      widths: The least widths of the first columns, for a table that is printed in several parts.
+    """
+    columns = []
+    for index, values in enumerate(zip(*rows, strict=True)):
+        cells = list(map(format_cell, values))
+        has_numbers = any(isinstance(value, int | float) for value in values)
+        side = alignments[index] if alignments else ">" if has_numbers else "<"
+        width = min(max([*map(len, cells), *widths[index : index + 1]]), _MAX_PADDED_WIDTH)
+        columns.append([f"{cell:{side}{width}}" for cell in cells])
+    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+
+
+def print_table(
+    rows: Sequence[Sequence[object]], alignments: str | None = None, widths: Sequence[int] = ()
+) -> None:
+    """Prints the lines of `format_table`."""
+    for line in format_table(rows, alignments, widths):
+        print(line, flush=True)
+
+
+def format_cell(value: object) -> str:
+    """Returns a value as a table shows it: numbers rounded, None as nothing, and text escaped."""
+    match value:
+        case None:
+            return ""
+        case bool():
+            return "yes" if value else "no"
+        case int():
+            return f"{value:,}"
+        case float() if 0 < abs(value) < 0.01:
+            return f"{value:.1e}"
+        case float():
+            return f"{value:,.2f}" if abs(value) < 10 else f"{value:,.1f}"
+    return printable(value)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from flyte_jax._files import hugging_face
 from flyte_jax._files.atomic import PathLike
-from flyte_jax._files.patterns import Filter
+from flyte_jax._files.names import Filter
 from flyte_jax._files.storage import holds_tree
 from flyte_jax._files.tensor_file import TensorFile, open_tensors
 

@@ -18,8 +18,8 @@ from flyte_jax._files import chunks, hugging_face
 from flyte_jax._files.atomic import PathLike, check_writable
 from flyte_jax._files.checkpoint import is_ordinary, open_checkpoint, progress_bar
 from flyte_jax._files.chunks import Leaf, TensorSummary, round_tensor
-from flyte_jax._files.patterns import Filter
-from flyte_jax._files.storage import METADATA_KEY, TreeReader, TreeWriter, named_leaves
+from flyte_jax._files.names import Filter, named_leaves
+from flyte_jax._files.storage import METADATA_KEY, TreeReader, TreeWriter
 from flyte_jax._files.structure import to_json
 from flyte_jax._files.tensor_file import DTYPES, CorruptError, TensorFile, open_tensors
 from flyte_jax._files.tensor_stream import stream_tensors

@@ -70,14 +70,6 @@ class TreeWriter:
         self._store(name, _storable(tensor))
 
 
-def named_leaves(tree: Any) -> list[tuple[str, Any]]:
-    """Returns each leaf with its name, which is its keys joined with dots."""
-    return [
-        (jax.tree_util.keystr(path, simple=True, separator="."), leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    ]
-
-
 def holds_tree(file: TensorFile) -> bool:
     return METADATA_KEY in file.metadata
 

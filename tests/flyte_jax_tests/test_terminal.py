@@ -37,3 +37,12 @@ def test_a_bug_keeps_its_traceback(kind):
 def test_a_table_is_aligned_after_escaping(capsys):
     print_table([("name", "n", "note"), ("a\nb\x1b", "100", "")], "<><")
     assert capsys.readouterr().out == "name        n  note\na\\nb\\x1b  100\n"
+
+
+def test_numbers_are_rounded_and_aligned_right_in_columns_of_a_least_width(capsys):
+    print_table([("name", "n", "x"), ("a", 1000, 1e-5), ("b", None, 12.34)], widths=[6])
+    assert capsys.readouterr().out.splitlines() == [
+        "name        n        x",
+        "a       1,000  1.0e-05",
+        "b                 12.3",
+    ]

@@ -1,10 +1,23 @@
-"""Chooses tensors by name, with shell patterns."""
+"""The dotted names of a tree's leaves, and choosing tensors by name with shell patterns."""
 
 import dataclasses
 import fnmatch
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import jax
 
 Patterns = str | Iterable[str] | None
+
+
+def dotted_name(path: jax.tree_util.KeyPath) -> str:
+    """Returns the keys of `path` joined with dots, such as "layers.0.weight"."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[str, Any]]:
+    """Returns each leaf of `tree` with its dotted name, in the order of `jax.tree.leaves`."""
+    return [(dotted_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)]
 
 
 @dataclasses.dataclass(frozen=True)
