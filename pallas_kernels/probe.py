@@ -143,7 +143,7 @@ def _in_xla(probe: _Probe, _: Device, table: jax.Array, steps: jax.Array) -> jax
 def _on_hopper(probe: _Probe, _: Device, table: jax.Array, steps: jax.Array) -> jax.Array:
     import jax.experimental.pallas.mosaic_gpu as plgpu  # Here, because it takes a second.
 
-    from pallas_kernels.hopper import launch
+    from pallas_kernels.gpu import launch
 
     def body(table: Ref, steps: Ref, out: Ref, *on_chip: Ref) -> None:
         if on_chip:

@@ -52,7 +52,7 @@ def _stand_ins():
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
     from jax._src.state.primitives import ref_set
 
-    from pallas_kernels.gemm import ptx
+    from pallas_kernels.gpu import ptx
     from pallas_kernels.hopper import intrinsics
 
     races = gpu_callbacks.GPURaceDetectionState

@@ -1,1 +1,3 @@
-"""What all Hopper kernels share: the launch, the ring of stages, and exchanges through SMEM."""
+"""What only Hopper has: `wgmma` and its layouts, and exchanges within a cluster."""
+
+WGMMA_ROWS = 64  # The rows of the left operand that one `wgmma` instruction takes.

@@ -7,8 +7,8 @@ import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 from jax import lax
 
-from pallas_kernels.hopper.launch import CLUSTER
-from pallas_kernels.hopper.ring import Index, Ref, store_unoptimized
+from pallas_kernels.gpu.launch import CLUSTER
+from pallas_kernels.gpu.ring import Index, Ref, store_unoptimized
 from pallas_kernels.tiers import Block
 
 

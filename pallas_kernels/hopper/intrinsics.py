@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, nvvm, vector
 
-from pallas_kernels.hopper.ring import Ref
+from pallas_kernels.gpu.ring import Ref
 
 _ALL_LANES = 0xFFFFFFFF
 _TILING_IS_FIXED = jax.__version_info__ >= (0, 12)  # It belongs to the allocation, not to a ref.

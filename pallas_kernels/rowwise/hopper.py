@@ -15,8 +15,8 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.hopper import launch
-from pallas_kernels.hopper.ring import Index, Ref, store_unoptimized
+from pallas_kernels.gpu import launch
+from pallas_kernels.gpu.ring import Index, Ref, store_unoptimized
 from pallas_kernels.rowwise.rows import Elementwise, RowOp, Stream
 from pallas_kernels.rowwise.tiling import (
     REDUCTION_SCRATCH,

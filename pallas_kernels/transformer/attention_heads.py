@@ -8,9 +8,8 @@ import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 
-from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS
-from pallas_kernels.hopper import intrinsics
-from pallas_kernels.hopper.ring import Index, Ref, Ring, block_spec
+from pallas_kernels.gpu.ring import Index, Ref, Ring, block_spec
+from pallas_kernels.hopper import WGMMA_ROWS, intrinsics
 from pallas_kernels.tiers import Block
 from pallas_kernels.transformer.attention_schedule import HEAD_SIZE
 

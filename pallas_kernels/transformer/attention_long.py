@@ -10,8 +10,8 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.gpu.ring import Index, Ref, store_unoptimized
 from pallas_kernels.hopper import intrinsics
-from pallas_kernels.hopper.ring import Index, Ref, store_unoptimized
 from pallas_kernels.transformer import attention_heads, attention_pipeline
 from pallas_kernels.transformer import attention_tiles as tiles
 from pallas_kernels.transformer.attention_heads import Heads

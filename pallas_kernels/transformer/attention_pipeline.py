@@ -14,9 +14,9 @@ import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 from jax import lax
 
-from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS
-from pallas_kernels.hopper import launch
-from pallas_kernels.hopper.ring import Index, Ref, Ring, buffer
+from pallas_kernels.gpu import launch
+from pallas_kernels.gpu.ring import Index, Ref, Ring, buffer
+from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.transformer import attention_heads
 from pallas_kernels.transformer import attention_tiles as tiles
 from pallas_kernels.transformer.attention_heads import Head, Heads

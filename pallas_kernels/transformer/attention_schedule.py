@@ -9,8 +9,8 @@ import dataclasses
 import numpy as np
 
 from pallas_kernels import tiers
-from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS
 from pallas_kernels.gemm.problem import BFLOAT16
+from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.tiers import Block, cdiv
 
 HEAD_SIZE = 64  # A head's row is then one swizzled strip.

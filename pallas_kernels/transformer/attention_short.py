@@ -13,10 +13,10 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS
-from pallas_kernels.hopper import launch
+from pallas_kernels.gpu import launch
+from pallas_kernels.gpu.ring import Ref, Ring, buffer, store_unoptimized
+from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.hopper.exchange import WarpgroupExchange
-from pallas_kernels.hopper.ring import Ref, Ring, buffer, store_unoptimized
 from pallas_kernels.transformer import attention_heads
 from pallas_kernels.transformer import attention_tiles as tiles
 from pallas_kernels.transformer.attention_heads import Head, Heads

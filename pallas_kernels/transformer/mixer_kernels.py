@@ -19,9 +19,9 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gemm.hopper.stages import WGMMA
-from pallas_kernels.hopper import launch
-from pallas_kernels.hopper.ring import Ref, block_spec, store_unoptimized
+from pallas_kernels.gpu import launch
+from pallas_kernels.gpu.ring import Ref, block_spec, store_unoptimized
+from pallas_kernels.hopper.layouts import WGMMA
 from pallas_kernels.transformer import mixer_pipeline
 from pallas_kernels.transformer.mixer_pipeline import MixerScratch, Tile
 from pallas_kernels.transformer.mixer_schedule import CONSUMERS, MixerSchedule

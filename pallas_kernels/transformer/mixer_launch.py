@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import platforms
-from pallas_kernels.hopper import launch
+from pallas_kernels.gpu import launch
 from pallas_kernels.transformer import mixer_kernels, mixer_pipeline
 from pallas_kernels.transformer.mixer_schedule import CONSUMERS, MixerSchedule
 

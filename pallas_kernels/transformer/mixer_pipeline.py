@@ -12,9 +12,9 @@ import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 
-from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS
-from pallas_kernels.hopper import launch
-from pallas_kernels.hopper.ring import Ref, Ring, block_spec, buffer, store_unoptimized
+from pallas_kernels.gpu import launch
+from pallas_kernels.gpu.ring import Ref, Ring, block_spec, buffer, store_unoptimized
+from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.transformer.mixer_schedule import CONSUMERS, MixerSchedule
 
 _REGISTERS = 232, 24, 24  # For a thread of a consumer, and of each producer.

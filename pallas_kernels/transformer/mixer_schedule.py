@@ -8,8 +8,8 @@ import dataclasses
 from typing import Literal
 
 from pallas_kernels import tiers
-from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS
 from pallas_kernels.gemm.problem import BFLOAT16
+from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.tiers import Block, cdiv, round_up
 
 Kernel = Literal["forward", "backward", "weight_gradient"]

@@ -6,7 +6,7 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.hopper.ring import Ref, store_unoptimized
+from pallas_kernels.gpu.ring import Ref, store_unoptimized
 from pallas_kernels.rowwise.hopper import launch_rows, row_layout
 
 GROUP = 4  # The rows of one program, which gives each a warp.

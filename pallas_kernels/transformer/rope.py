@@ -7,9 +7,9 @@ import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 
-from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS
-from pallas_kernels.gemm.hopper.stages import WGMMA
-from pallas_kernels.hopper.ring import Index, Ref
+from pallas_kernels.gpu.ring import Index, Ref
+from pallas_kernels.hopper import WGMMA_ROWS
+from pallas_kernels.hopper.layouts import WGMMA
 from pallas_kernels.transformer.attention_schedule import HEAD_SIZE
 
 Angles = Sequence[jax.Array]  # Cosines and sines.

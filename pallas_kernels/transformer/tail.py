@@ -117,7 +117,7 @@ def _run_backward(
 
 def _launch(kernel: Callable[..., None], schedule: TailSchedule, inputs: Any, types: T) -> T:
     """Returns an array for each of `types`, which `kernel` has made of `inputs`."""
-    from pallas_kernels.hopper import launch
+    from pallas_kernels.gpu import launch
     from pallas_kernels.transformer.tail_pipeline import TailScratch
 
     outputs, tree = jax.tree.flatten(types)

@@ -16,8 +16,8 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gemm.hopper.stages import WGMMA
-from pallas_kernels.hopper.ring import Index, Ref
+from pallas_kernels.gpu.ring import Index, Ref
+from pallas_kernels.hopper.layouts import WGMMA
 from pallas_kernels.transformer import tail_pipeline
 from pallas_kernels.transformer.epilogues import gating_gradient, narrow, scale_rows
 from pallas_kernels.transformer.tail_operands import Cotangents, Operands, Saved

@@ -16,9 +16,9 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gemm.hopper.stages import WGMMA
-from pallas_kernels.hopper import launch
-from pallas_kernels.hopper.ring import Index, Ref, Ring, block_spec, buffer, store_unoptimized
+from pallas_kernels.gpu import launch
+from pallas_kernels.gpu.ring import Index, Ref, Ring, block_spec, buffer, store_unoptimized
+from pallas_kernels.hopper.layouts import WGMMA
 from pallas_kernels.transformer.tail_schedule import CONSUMERS, PEERS, SIDE, TailSchedule, squares
 
 T = TypeVar("T")

@@ -16,8 +16,8 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.hopper import launch
-from pallas_kernels.hopper.ring import Ref, Ring, block_spec, buffer
+from pallas_kernels.gpu import launch
+from pallas_kernels.gpu.ring import Ref, Ring, block_spec, buffer
 from pallas_kernels.tiers import cdiv
 from pallas_kernels.transformer.tail_pipeline import square_spec
 from pallas_kernels.transformer.tail_schedule import CONSUMERS, PEERS, SIDE, squares

@@ -132,7 +132,7 @@ def test_the_branch_for_other_platforms_does_not_trace_cudnn():
 @pytest.mark.parametrize(("index", "attention", "product"), [(0, 132, 66), (1, 88, 53)])
 def test_the_grid_follows_the_cores_of_the_chosen_gpu(index, attention, product):
     """264 work items take two waves of 132 cores, or three of 114. A product runs on pairs."""
-    from pallas_kernels.hopper import launch
+    from pallas_kernels.gpu import launch
 
     config = next(product_launch.configs("plain", 192))
     plan = dataclasses.replace(UNFUSED, fusion=Fusion(attention=2, qkv=config))

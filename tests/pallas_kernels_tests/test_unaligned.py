@@ -58,10 +58,9 @@ def in_the_interpreter(*cases):
     ids=str,
 )
 def test_a_window_holds_its_block_and_zeros_beyond_the_edges(backend, dtype, residues):
-    from pallas_kernels.gemm import unaligned
-    from pallas_kernels.gemm.hopper.stages import scalar_layout
-    from pallas_kernels.hopper import launch
-    from pallas_kernels.hopper.ring import store_unoptimized
+    from pallas_kernels.gpu import launch, unaligned
+    from pallas_kernels.gpu.layouts import scalar_layout
+    from pallas_kernels.gpu.ring import store_unoptimized
 
     shape = 16, 128
     stacks = [RNG(r).integers(1, 128, (2, 21, 144 + r), dtype) for r in residues]

@@ -6,8 +6,9 @@ least-squares fit to sweeps on an H100, so each stands for more than its name sa
 
 import dataclasses
 
-from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS, Schedule, Side
+from pallas_kernels.gemm.hopper.schedule import Schedule, Side
 from pallas_kernels.gemm.problem import Operand, Problem
+from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.tiers import L2_BYTES, SMEM_BYTES, cdiv
 
 _CYCLES_PER_MICROSECOND = 1700.0

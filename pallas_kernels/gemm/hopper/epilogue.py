@@ -11,10 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.gemm.hopper import stages
-from pallas_kernels.gemm.hopper.schedule import STAGING_BUFFERS, WGMMA_ROWS, Schedule
+from pallas_kernels.gemm.hopper.schedule import STAGING_BUFFERS, Schedule
 from pallas_kernels.gemm.schemes import scaling
+from pallas_kernels.gpu.ring import Ref, Ring, store_unoptimized
+from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.hopper.exchange import ClusterExchange
-from pallas_kernels.hopper.ring import Ref, Ring, store_unoptimized
+from pallas_kernels.hopper.layouts import WGMMA
 
 
 class WorkTile(NamedTuple):
@@ -71,7 +73,7 @@ class WarpgroupTile(NamedTuple):
         for k in range(schedule.side_steps):
             step = self.tile.start + schedule.steps + index * schedule.side_steps + k
             blocks = self.ring.wait(step)
-            parts += [plgpu.load(block.at[0, rows], layout=stages.WGMMA) for block in blocks]
+            parts += [plgpu.load(block.at[0, rows], layout=WGMMA) for block in blocks]
             plgpu.commit_smem()  # Orders the loads before TMA refills the stage.
             self.ring.release(step)
         return jnp.concatenate(parts, axis=1)
@@ -82,7 +84,7 @@ class WarpgroupTile(NamedTuple):
 
         def spread(roots: Ref, first: jax.Array, axis: int) -> jax.Array:
             own = roots.at[tile.matrix, pl.ds(first, sums.shape[axis])]
-            loaded = plgpu.load(own, layout=stages.WGMMA.reduce(1 - axis), optimized=False)
+            loaded = plgpu.load(own, layout=WGMMA.reduce(1 - axis), optimized=False)
             return lax.broadcast_in_dim(loaded, sums.shape, (axis,))
 
         rows = spread(left_roots, tile.i * schedule.left.block + self.row, 0)
@@ -97,7 +99,7 @@ class WarpgroupTile(NamedTuple):
         """Returns its rows' part of `numbers`, which has one for each row of the result."""
         first = self.tile.i * self.schedule.left.block + self.row
         own = numbers.at[pl.ds(first, self.schedule.register_block[0])]
-        return plgpu.load(own, layout=stages.WGMMA.reduce(1), optimized=False)
+        return plgpu.load(own, layout=WGMMA.reduce(1), optimized=False)
 
     def store_by_row(self, numbers: jax.Array, output: int) -> None:
         """Stores a number for each row, in an output that is indexed [tile's column, row]."""

@@ -16,8 +16,8 @@ from pallas_kernels.gemm.hopper.pack import pack
 from pallas_kernels.gemm.hopper.schedule import Schedule, Side
 from pallas_kernels.gemm.hopper.strips import Strips
 from pallas_kernels.gemm.problem import Matrix, Operand, broadcast_index
-from pallas_kernels.hopper import launch
-from pallas_kernels.hopper.ring import Index, block_spec
+from pallas_kernels.gpu import launch
+from pallas_kernels.gpu.ring import Index, block_spec
 
 
 def gemm(a: Matrix, b: Matrix, schedule: Schedule, cores: int) -> jax.Array:

@@ -14,7 +14,8 @@ from pallas_kernels import bits
 from pallas_kernels.gemm.hopper import stages
 from pallas_kernels.gemm.hopper.schedule import Schedule
 from pallas_kernels.gemm.schemes.bfloat16 import finite_part
-from pallas_kernels.hopper.ring import Index, Ref, Ring
+from pallas_kernels.gpu.ring import Index, Ref, Ring
+from pallas_kernels.hopper.layouts import WGMMA
 from pallas_kernels.tiers import cdiv
 
 Store = Callable[[], None]  # Starts to store one subtile.
@@ -140,4 +141,4 @@ class Mainloop(NamedTuple):
         return plgpu.ACC(self.schedule.register_block, jnp.float32)
 
     def _zeros(self, dtype: jax.typing.DTypeLike) -> jax.Array:
-        return plgpu.layout_cast(jnp.zeros(self.schedule.register_block, dtype), stages.WGMMA)
+        return plgpu.layout_cast(jnp.zeros(self.schedule.register_block, dtype), WGMMA)

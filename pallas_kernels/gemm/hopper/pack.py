@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import bits
-from pallas_kernels.hopper import launch
-from pallas_kernels.hopper.ring import Ref
+from pallas_kernels.gpu import launch
+from pallas_kernels.gpu.ring import Ref
 
 _CHUNK = 4096  # Elements for one program: enough loads in flight to reach HBM's bandwidth.
 

@@ -18,14 +18,13 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gemm import unaligned
 from pallas_kernels.gemm.hopper import stages
 from pallas_kernels.gemm.hopper.epilogue import Epilogue, Subtile, WarpgroupTile, WorkTile
 from pallas_kernels.gemm.hopper.mainloop import Mainloop, Store
 from pallas_kernels.gemm.hopper.schedule import CONVERTED_STAGES, STAGING_BUFFERS, Schedule
-from pallas_kernels.hopper import launch
+from pallas_kernels.gpu import launch, unaligned
+from pallas_kernels.gpu.ring import Index, Ref, Ring, block_spec, buffer
 from pallas_kernels.hopper.exchange import ClusterExchange
-from pallas_kernels.hopper.ring import Index, Ref, Ring, block_spec, buffer
 
 _SNAKE_WIDTH = 8  # Tiles that run together form a patch this wide, and share their blocks in L2.
 

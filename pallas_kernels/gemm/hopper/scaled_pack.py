@@ -18,12 +18,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import bits
-from pallas_kernels.gemm import unaligned
-from pallas_kernels.gemm.hopper.stages import contiguous_layout, scalar_layout
 from pallas_kernels.gemm.hopper.strips import Strips
 from pallas_kernels.gemm.schemes import scaling
-from pallas_kernels.hopper import launch
-from pallas_kernels.hopper.ring import Index, Ref, store_unoptimized
+from pallas_kernels.gpu import launch, unaligned
+from pallas_kernels.gpu.layouts import contiguous_layout, scalar_layout
+from pallas_kernels.gpu.ring import Index, Ref, store_unoptimized
 from pallas_kernels.tiers import unaligned_block
 
 Split = Callable[[Sequence[jax.Array]], bits.Planes]

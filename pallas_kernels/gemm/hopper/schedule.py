@@ -12,6 +12,7 @@ import numpy as np
 from pallas_kernels.gemm.config import STRATEGIES, Config, Strategy, is_packed
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Operand, Problem
 from pallas_kernels.gemm.schemes.base import SplitScheme
+from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.tiers import (
     CHUNK_BYTES,
     SMEM_BYTES,
@@ -22,7 +23,6 @@ from pallas_kernels.tiers import (
     unaligned_block,
 )
 
-WGMMA_ROWS = 64
 CONVERTED_STAGES = 2  # One is written while the other is multiplied.
 STAGING_BUFFERS = 2  # One is written while the other is stored.
 

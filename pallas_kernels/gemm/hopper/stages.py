@@ -4,7 +4,6 @@ A *term* is a 16-bit block that `wgmma` can take. The scheme says how values bec
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.experimental.pallas as pl
@@ -12,42 +11,11 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 
 from pallas_kernels import bits
-from pallas_kernels.gemm.hopper.schedule import WGMMA_ROWS, Schedule
-from pallas_kernels.hopper.ring import Index, Ref, store_unoptimized, window
-
-WGMMA = plgpu.Layout.WGMMA
-
-# The same elements in the same threads, loaded one at a time. That transposes types for which the
-# hardware has no transposing load, and is faster than exchanging them between threads. It also
-# serves rows that start anywhere.
-_WGMMA_SCALARS = plgpu.Layout.TILED(
-    plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))),
-    warp_dims=(-8,),
-    lane_dims=(-4, -3),
-    vector_dim=-1,
-)
-
-
-def contiguous_layout(height: int, width: int) -> Any:
-    """Returns a layout whose threads take equal runs, in order, of each tile of this size."""
-    tile, vector = (height, width), (height * width // 128,)
-    if height == 4:  # A warp has one row, and Mosaic allows no tiled axis of length one.
-        tiling = plgpu.Tiling((tile, vector))
-        return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
-    tiling = plgpu.Tiling((tile, (height // 4, width), vector))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
-
-
-def scalar_layout(width: int) -> Any:
-    """Returns the layout for an unaligned block: a value a thread, in tiles of 16 or 32 columns.
-
-    Mosaic loads 32-bit values with `ldmatrix`, which needs aligned rows, wherever the last axis of
-    lanes has four or more. So this one has two.
-    """
-    rows = () if width == 32 else ((2, width),)  # A warp's, if it has more than one.
-    tiling = plgpu.Tiling(((128 // width, width), *rows, (2,), (1,)))
-    warps, lanes = (-6, (-4, -3, -2)) if rows else (-4, (-3, -2))
-    return plgpu.Layout.TILED(tiling, warp_dims=(warps,), lane_dims=lanes, vector_dim=-1)
+from pallas_kernels.gemm.hopper.schedule import Schedule
+from pallas_kernels.gpu.layouts import contiguous_layout
+from pallas_kernels.gpu.ring import Index, Ref, store_unoptimized, window
+from pallas_kernels.hopper import WGMMA_ROWS
+from pallas_kernels.hopper.layouts import WGMMA, WGMMA_SCALARS
 
 
 def left_views(schedule: Schedule, block: Ref, row: Index, rows: int, k: int) -> list[Ref]:
@@ -73,7 +41,7 @@ def convert_in_registers(
         left = schedule.left
         if (left.operand.k_major or view.dtype == jnp.bfloat16) and not left.unaligned:
             return plgpu.load(view, layout=WGMMA)
-        return plgpu.layout_cast(plgpu.load(view, layout=_WGMMA_SCALARS, optimized=False), WGMMA)
+        return plgpu.layout_cast(plgpu.load(view, layout=WGMMA_SCALARS, optimized=False), WGMMA)
 
     def rows(plane: Ref) -> jax.Array:
         starts = range(0, schedule.register_block[0], WGMMA_ROWS)
@@ -133,7 +101,7 @@ def store(
     values = values.astype(out.dtype)
     part = pl.ds(row, len(values)), pl.ds(column, values.shape[1])
     if schedule.config.swap:
-        store_unoptimized(buffer.transpose((1, 0)), plgpu.layout_cast(values, _WGMMA_SCALARS))
+        store_unoptimized(buffer.transpose((1, 0)), plgpu.layout_cast(values, WGMMA_SCALARS))
     else:
         store_unoptimized(buffer, values)
     plgpu.commit_smem()

@@ -10,15 +10,14 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.bits import Planes
-from pallas_kernels.gemm import ptx
 from pallas_kernels.gemm.mma import stages
 from pallas_kernels.gemm.mma.pipeline import Pipeline, Source
 from pallas_kernels.gemm.mma.schedule import MMA_ROWS, Schedule
 from pallas_kernels.gemm.mma.stages import Sums
 from pallas_kernels.gemm.problem import FLOAT32, Matrix, broadcast_index
-from pallas_kernels.gemm.unaligned import Window
-from pallas_kernels.hopper import launch
-from pallas_kernels.hopper.ring import Ref
+from pallas_kernels.gpu import launch, ptx
+from pallas_kernels.gpu.ring import Ref
+from pallas_kernels.gpu.unaligned import Window
 from pallas_kernels.tiers import CHUNK_BYTES, round_up
 
 

@@ -14,9 +14,9 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gemm import ptx
-from pallas_kernels.gemm.unaligned import Window
-from pallas_kernels.hopper.ring import Index, Ref, buffer
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ring import Index, Ref, buffer
+from pallas_kernels.gpu.unaligned import Window
 from pallas_kernels.tiers import Block
 
 T = TypeVar("T")

@@ -12,10 +12,10 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 
 from pallas_kernels.bits import Planes
-from pallas_kernels.gemm import ptx
 from pallas_kernels.gemm.mma.schedule import MMA_ROWS, Schedule
 from pallas_kernels.gemm.schemes.bfloat16 import finite_part
-from pallas_kernels.hopper.ring import Ref
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ring import Ref
 
 LHS = plgpu.Layout.MMA_LHS(jnp.bfloat16, m_warps=1)
 RHS = plgpu.Layout.MMA_RHS(jnp.bfloat16, m_warps=1)

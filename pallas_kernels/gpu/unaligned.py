@@ -16,8 +16,8 @@ import jax
 import jax.experimental.pallas as pl
 import jax.numpy as jnp
 
-from pallas_kernels.gemm import ptx
-from pallas_kernels.hopper.ring import Index, Ref
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ring import Index, Ref
 from pallas_kernels.tiers import CHUNK_BYTES
 
 _LINE_BYTES = 128  # Of the caches. With each request inside one line, a product is a tenth faster.

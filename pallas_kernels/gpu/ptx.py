@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels.hopper.ring import Index, Ref
+from pallas_kernels.gpu.ring import Index, Ref
 from pallas_kernels.tiers import CHUNK_BYTES
 
 THREADS = 128

@@ -14,7 +14,7 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.hopper.launch import CLUSTER
+from pallas_kernels.gpu.launch import CLUSTER
 from pallas_kernels.tiers import Block
 
 Ref = Any  # Pallas has no one type for refs and their views.

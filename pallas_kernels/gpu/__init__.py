@@ -1,0 +1,1 @@
+"""What every Mosaic GPU kernel shares: the launch, the ring of stages, copies and PTX."""
