@@ -7,6 +7,7 @@ python -m benchmarks.hrm --data=sudoku9                                # the tra
 python -m benchmarks.hrm --checkpoint=run --data=sudoku9               # puzzles a second
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +16,7 @@ from absl import app, flags
 
 import hrm
 from benchmarks import hrm_loop, hrm_solving, hrm_steps, report
-from hrm import data
-from hrm.commands import options
+from hrm import data, fields
 from hrm.config import DATA_FIELDS
 from hrm.training.presets import PRESETS, Preset
 
@@ -37,13 +37,23 @@ _DATA = flags.DEFINE_string(
 _STEPS = flags.DEFINE_integer("steps", 200, "Time this many steps of the training loop.", 2)
 _PUZZLES = flags.DEFINE_integer("puzzles", 4096, "Solve at most this many puzzles.", 1)
 _OUT = flags.DEFINE_string("out", None, "Write the results to this JSON file.")
-_MODEL_FIELDS = [name for name in options.field_names(hrm.Config) if name not in DATA_FIELDS]
-options.define_fields(flags.FLAGS, hrm.Config, _MODEL_FIELDS)
+_DEFINE: dict[type, Any] = {
+    bool: flags.DEFINE_bool,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+}
+_MODEL_FLAGS = [
+    _DEFINE[fields.flag_type(field)](field.name, None, field.metadata["help"])
+    for field in dataclasses.fields(hrm.Config)
+    if field.name not in DATA_FIELDS
+]
 
 
 def _preset() -> Preset:
     preset = PRESETS[_PRESET.value]
-    return preset._replace(config={**preset.config, **options.given(flags.FLAGS, _MODEL_FIELDS)})
+    given = {flag.name: flag.value for flag in _MODEL_FLAGS if flag.present}
+    return preset._replace(config={**preset.config, **given})
 
 
 def _training_batch_size() -> int:
@@ -52,7 +62,7 @@ def _training_batch_size() -> int:
     return _BATCH_SIZE.value or 384
 
 
-def _refuse(unused: Sequence[flags.FlagHolder[Any] | flags.Flag[Any]], subject: str) -> None:
+def _refuse(unused: Sequence[flags.FlagHolder[Any]], subject: str) -> None:
     if ignored := [f"--{flag.name}" for flag in unused if flag.present]:
         raise ValueError(
             f"Got {ignored[0]}, which does not apply to timing {subject}. Leave it out."
@@ -85,7 +95,7 @@ def _time_solving(path: str) -> None:
     if not _DATA.value:
         raise ValueError(f"Got --checkpoint={path}. Give --data too, for its puzzles.")
     _refuse([_PRESET, _SEQ_LEN, _VOCAB_SIZE, _STEPS], "a checkpoint")
-    _refuse([flags.FLAGS[name] for name in _MODEL_FIELDS], "a checkpoint")
+    _refuse(_MODEL_FLAGS, "a checkpoint")
     checkpoint, dataset = hrm.load_checkpoint(path), data.load(_DATA.value, "test")
     checkpoint.check_reads(dataset.description)
     puzzles = next(dataset.test_batches(min(_PUZZLES.value, len(dataset))))

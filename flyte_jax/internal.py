@@ -1,6 +1,7 @@
 """All that `hrm` and `benchmarks` may use beside the public names. It is not for users."""
 
 from flyte_jax._cli import terminal
+from flyte_jax._cli.parser import Parser
 from flyte_jax._cli.terminal import printable
 from flyte_jax._files import atomic, lookalikes
 from flyte_jax._files.checkpoint import open_checkpoint
@@ -19,6 +20,7 @@ __all__ = [
     "Contender",
     "Filter",
     "Operand",
+    "Parser",
     "Result",
     "Trial",
     "atomic",

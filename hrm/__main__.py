@@ -1,4 +1,4 @@
-"""Builds datasets for the Hierarchical Reasoning Model, trains it, and solves puzzles with it."""
+"""Builds datasets of puzzles, trains recursive reasoners on them, and solves puzzles."""
 
 import logging
 import sys
@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from types import ModuleType
 
 import jax
-from absl import flags
 
-from flyte_jax.internal import terminal
+from flyte_jax.internal import Parser, terminal
 from hrm.commands import data, evaluate, exporting, importing, plan, solve, train
 
 _COMMANDS: dict[str, tuple[ModuleType, str]] = {
@@ -25,7 +24,6 @@ _MEMORY_REMEDIES = {
     "data": "Use a smaller --count or --augment.",
     "train": "Use --remat, or a smaller --batch_size or model, with a new --out.",
 }
-_HELP = {"-h", "--help", "help"}
 
 
 def console_script() -> None:
@@ -39,40 +37,13 @@ def console_script() -> None:
 
 def main(argv: Sequence[str]) -> None:
     """Runs a command, given its name and its flags. A user's mistake exits with a message."""
-    remedy = _MEMORY_REMEDIES.get(argv[0] if argv else "", "Use a smaller --batch_size or model.")
+    parser = Parser(prog="hrm", description=__doc__)
+    for name, (command, summary) in _COMMANDS.items():
+        command.define_flags(parser.add_command(name, summary))
+    args = parser.parse(["--help"] if not argv or argv[0] == "help" else argv)
+    remedy = _MEMORY_REMEDIES.get(args.command, "Use a smaller --batch_size or model.")
     with terminal.command_line(remedy, also=(FloatingPointError,)):
-        _run(argv)
-
-
-def _run(argv: Sequence[str]) -> None:
-    if not argv or argv[0] in _HELP:
-        print(f"{__doc__}\n\nusage: python -m hrm COMMAND [--help] [FLAGS]\n")
-        terminal.print_table([("", name, text) for name, (_, text) in _COMMANDS.items()], "<<<")
-        return
-    if (name := argv[0]) not in _COMMANDS:
-        raise ValueError(f"There is no command {name!r}. Use one of {', '.join(_COMMANDS)}.")
-    (command, summary), values = _COMMANDS[name], flags.FlagValues()
-    command.define_flags(values)
-    if {"-h", "--help"} & set(argv):
-        print(f"python -m hrm {name}: {summary}\n\n" + "\n".join(map(_help, _flags(values))))
-        return
-    see_help = f"See `python -m hrm {name} --help`."
-    try:
-        _, *files = values(list(argv))
-    except flags.Error as error:
-        raise ValueError(f"{str(error).rstrip('.')}. {see_help}") from None
-    if files and command is not solve:
-        raise ValueError(f"{name} takes only flags, but got {files[0]!r}. {see_help}")
-    command.run(values, *files)
-
-
-def _flags(values: flags.FlagValues) -> list[flags.Flag]:
-    return [values[name] for name in values]
-
-
-def _help(flag: flags.Flag) -> str:
-    default = "" if flag.default is None else f" Default: {flag.default}."
-    return f"  --{'[no]' * flag.boolean}{flag.name}\n      {flag.help}{default}"
+        _COMMANDS[args.command][0].run(args)
 
 
 def _format_warning(message: Warning | str, *_: object, **__: object) -> str:

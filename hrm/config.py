@@ -11,7 +11,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from hrm.fields import check_choices, check_integers, check_numbers
+from hrm.fields import check_choices, check_integers, check_numbers, documented, setting
 
 Level = Literal["L", "H"]  # The model's fast and slow level.
 
@@ -26,77 +26,80 @@ _THEIR_HRM = {"puzzle_emb_ndim": 0}
 _THEIR_TRM = {"puzzle_emb_ndim": 0, "puzzle_emb_len": 16, "H_layers": 0, "architecture": "trm"}
 
 
+@documented
 @dataclasses.dataclass(frozen=True)
 class Config:
     """A model. The defaults are those of the published Hierarchical Reasoning Model.
 
     "L" and "H" in a field's name are the model's fast and slow level, and not memory tiers.
-
-    Attributes:
-      seq_len: A puzzle has this many tokens.
-      vocab_size: There are this many kinds of token.
-      num_puzzle_identifiers: The puzzle embedding has this many rows.
-      puzzle_emb_ndim: The puzzle embedding has this width. 0 leaves it out.
-      hidden_size: The states of both levels have this width.
-      num_heads: Attention has this many heads.
-      expansion: The MLP is two thirds of this times as wide as a state, rounded up to 256s.
-      H_layers: The slow H level has this many blocks. A TRM uses the L level's, and ignores this.
-      L_layers: The fast L level has this many blocks.
-      H_cycles: A segment updates the slow H level this many times.
-      L_cycles: The fast L level is updated this many times before each update of the H level.
-      pos_encodings: Positions are encoded by "rope", by a "learned" table, or by "none".
-      rope_theta: RoPE's frequencies are powers of this base.
-      rms_norm_eps: Each norm adds this to the mean square.
-      halt_max_steps: A puzzle gets at most this many segments.
-      halt_exploration_prob: With this chance, a puzzle in training gets a random minimum of steps.
-      loss_type: The token loss is "stablemax_cross_entropy" or "softmax_cross_entropy".
-      forward_dtype: Activations are "bfloat16", or "float32" to read all of the weights' bits.
-      H_dtype: This overrides `forward_dtype` in the slow H level.
-      L_dtype: This overrides `forward_dtype` in the fast L level.
-      cudnn_attention: If this is set, bfloat16 attention may use our kernel or cuDNN, not only XLA.
-      architecture: This lies between the embeddings and the heads: "hrm", "trm" or your own.
-      puzzle_emb_len: The puzzle embedding is padded to this many positions. 0 takes the fewest.
-      mlp_t: If this is set, a TRM mixes its positions by an MLP, and has no attention.
-      no_ACT_continue: If this is set, a TRM halts by q_halt alone, and otherwise as the HRM does.
-      qk_norm: If this is set, each head's queries and keys get an RMSNorm.
-      normed_mlp: If this is set, the MLP's hidden layer is sigmoid(gate) · RMSNorm(gate · up).
-      position_tables: The task of this name adds a learned table for each of its coordinates.
-      answer_feedback: If this is set, a segment also reads the answer of the one before it.
-      halt_loss_weight: The halting loss counts this many times beside the token loss.
-      remat: If this is set, the gradient recomputes each pass through a level, to save memory.
     """
 
-    seq_len: int
-    vocab_size: int
-    num_puzzle_identifiers: int = 1
-    puzzle_emb_ndim: int = 512
-    hidden_size: int = 512
-    num_heads: int = 8
-    expansion: float = 4.0
-    H_layers: int = 4
-    L_layers: int = 4
-    H_cycles: int = 2
-    L_cycles: int = 2
-    pos_encodings: str = "rope"
-    rope_theta: float = 10000.0
-    rms_norm_eps: float = 1e-5
-    halt_max_steps: int = 16
-    halt_exploration_prob: float = 0.1
-    loss_type: str = "stablemax_cross_entropy"
-    forward_dtype: str = "bfloat16"
-    H_dtype: str | None = None
-    L_dtype: str | None = None
-    cudnn_attention: bool = True
-    architecture: str = "hrm"  # A pickle without this field reads the default from the class.
-    puzzle_emb_len: int = 0
-    mlp_t: bool = False
-    no_ACT_continue: bool = True
-    qk_norm: bool = False
-    normed_mlp: bool = False
-    position_tables: str = ""
-    answer_feedback: bool = False
-    halt_loss_weight: float = 0.5
-    remat: bool = False
+    seq_len: int = setting("A puzzle has this many tokens.")
+    vocab_size: int = setting("There are this many kinds of token.")
+    num_puzzle_identifiers: int = setting("The puzzle embedding has this many rows.", 1)
+    puzzle_emb_ndim: int = setting("The puzzle embedding has this width. 0 leaves it out.", 512)
+    hidden_size: int = setting("The states of both levels have this width.", 512)
+    num_heads: int = setting("Attention has this many heads.", 8)
+    expansion: float = setting(
+        "The MLP is two thirds of this times as wide as a state, rounded up to 256s.", 4.0
+    )
+    H_layers: int = setting(
+        "The slow H level has this many blocks. A TRM uses the L level's, and ignores this.", 4
+    )
+    L_layers: int = setting("The fast L level has this many blocks.", 4)
+    H_cycles: int = setting("A segment updates the slow H level this many times.", 2)
+    L_cycles: int = setting(
+        "The fast L level is updated this many times before each update of the H level.", 2
+    )
+    pos_encodings: str = setting(
+        "Positions are encoded by rope, by a learned table, or by none.", "rope"
+    )
+    rope_theta: float = setting("RoPE's frequencies are powers of this base.", 10000.0)
+    rms_norm_eps: float = setting("Each norm adds this to the mean square.", 1e-5)
+    halt_max_steps: int = setting("A puzzle gets at most this many segments.", 16)
+    halt_exploration_prob: float = setting(
+        "With this chance, a puzzle in training gets a random minimum of steps.", 0.1
+    )
+    loss_type: str = setting(
+        "The token loss is stablemax_cross_entropy or softmax_cross_entropy.",
+        "stablemax_cross_entropy",
+    )
+    forward_dtype: str = setting(
+        "Activations are bfloat16, or float32 to read all of the weights' bits.", "bfloat16"
+    )
+    H_dtype: str | None = setting("This overrides `forward_dtype` in the slow H level.", None)
+    L_dtype: str | None = setting("This overrides `forward_dtype` in the fast L level.", None)
+    cudnn_attention: bool = setting(
+        "If this is set, bfloat16 attention may use our kernel or cuDNN, not only XLA.", True
+    )
+    architecture: str = setting(
+        "This lies between the embeddings and the heads: hrm, trm or your own.", "hrm"
+    )
+    puzzle_emb_len: int = setting(
+        "The puzzle embedding is padded to this many positions. 0 takes the fewest.", 0
+    )
+    mlp_t: bool = setting(
+        "If this is set, a TRM mixes its positions by an MLP, and has no attention.", False
+    )
+    no_ACT_continue: bool = setting(
+        "If this is set, a TRM halts by q_halt alone, and otherwise as the HRM does.", True
+    )
+    qk_norm: bool = setting("If this is set, each head's queries and keys get an RMSNorm.", False)
+    normed_mlp: bool = setting(
+        "If this is set, the MLP's hidden layer is sigmoid(gate) · RMSNorm(gate · up).", False
+    )
+    position_tables: str = setting(
+        "The task of this name adds a learned table for each of its coordinates.", ""
+    )
+    answer_feedback: bool = setting(
+        "If this is set, a segment also reads the answer of the one before it.", False
+    )
+    halt_loss_weight: float = setting(
+        "The halting loss counts this many times beside the token loss.", 0.5
+    )
+    remat: bool = setting(
+        "If this is set, the gradient recomputes each pass through a level, to save memory.", False
+    )
 
     def __post_init__(self) -> None:
         check_integers(self, "seq_len", "vocab_size", "num_puzzle_identifiers", least=1)

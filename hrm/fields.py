@@ -1,9 +1,35 @@
-"""Checks for the fields of frozen dataclasses, whose values come from files and flags."""
+"""Help texts and checks for the fields of dataclasses whose values come from files and flags."""
 
+import dataclasses
+import inspect
 import math
 import reprlib
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeVar
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def setting(help: str, default: Any = dataclasses.MISSING) -> Any:
+    """Returns a dataclass field with a help text, for its flag and for its class's docstring."""
+    return dataclasses.field(default=default, metadata={"help": help})
+
+
+def documented(cls: _Class) -> _Class:
+    """Lists the help text of each `setting` in a dataclass's docstring."""
+    lines = [f"  {x.name}: {x.metadata['help']}" for x in dataclasses.fields(cls) if x.metadata]
+    cls.__doc__ = "\n".join([inspect.getdoc(cls) or "", "", "Attributes:", *lines])
+    return cls
+
+
+def names(cls: Any) -> list[str]:
+    """Returns the names of a dataclass's fields."""
+    return [field.name for field in dataclasses.fields(cls)]
+
+
+def flag_type(field: dataclasses.Field[Any]) -> Any:
+    """Returns the type that a field's flag is converted to: bool, int, float, or else str."""
+    return field.type if field.type in (bool, int, float) else str
 
 
 def check_integers(owner: Any, *names: str, least: int) -> None:

@@ -1,4 +1,4 @@
-"""docs/api.md has every public name and command, and only those, with their true parameters."""
+"""The API reference has exactly the public names and commands, with their true parameters."""
 
 import inspect
 import re
@@ -9,10 +9,11 @@ import pytest
 import flyte_jax
 import hrm.data
 import pallas_kernels
-from flyte_jax.__main__ import _parser
-from hrm.__main__ import _COMMANDS
+from flyte_jax.__main__ import main as flyte_jax_main
+from hrm.__main__ import main as hrm_main
 
-PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
+(PATH,) = (Path(__file__).parents[1] / "docs").rglob("api.md")
+PAGE = PATH.read_text(encoding="utf-8")
 PACKAGES = {"fj": flyte_jax, "pk": pallas_kernels, "hrm": hrm, "hrm.data": hrm.data}
 PUBLIC = {
     f"{prefix}.{name}": getattr(package, name)
@@ -40,7 +41,9 @@ def test_a_signature_is_the_true_one(name):
     assert documented == (true[: len(documented)] if is_cut else true)
 
 
-def test_the_reference_has_exactly_the_commands():
-    own = re.search(r"\{(.*?)\}", _parser().format_usage())[1].split(",")
-    commands = {f"flyte-jax {name}" for name in own} | {f"hrm {name}" for name in _COMMANDS}
-    assert set(re.findall(r"`((?:flyte-jax|hrm) \w+)", FIRST_CELLS)) == commands
+@pytest.mark.parametrize(("program", "main"), [("flyte-jax", flyte_jax_main), ("hrm", hrm_main)])
+def test_the_reference_has_exactly_the_commands(program, main, capsys):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["--help"])
+    commands = re.search(r"\{(.*?)\}", capsys.readouterr().out)[1].split(",")
+    assert set(re.findall(rf"`{program} (\w+)", FIRST_CELLS)) == set(commands)

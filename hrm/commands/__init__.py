@@ -1,1 +1,1 @@
-"""The commands of `python -m hrm`. Each has `define_flags(values)` and `run(values, *files)`."""
+"""The commands of `python -m hrm`. Each has `define_flags(parser)` and `run(args)`."""

@@ -1,40 +1,32 @@
 """Builds a dataset from files of puzzles, or generates one."""
 
-from absl import flags
+import argparse
 
+from flyte_jax.internal import Parser
 from hrm import data
 from hrm.commands import options
 
-_FLAGS: options.Table = {
-    "task": (
-        str,
-        "Name the task, such as arc. Default: that of --generate, tokens for an .npz, or sudoku.",
-        None,
-    ),
-    "input": (str, "Take the puzzles from this file, or for arc this folder.", None),
-    "generate": (str, "Generate the puzzles instead: sudoku4, sudoku9 or maze.", None),
-    "test_input": (str, "Use this file as the test set. No other split gets its puzzles.", None),
-    "count": (
-        int,
-        "Train on this many puzzles. Default: the rest of --input, or 1,000 generated.",
-        None,
-    ),
-    "valid_count": (int, "Validate on this many puzzles. Default: a tenth, up to 500.", None),
-    "test_count": (
-        int,
-        "Test on this many puzzles, if there is no --test_input. Default: a tenth, up to 1,000.",
-        None,
-    ),
-    "augment": (int, "Store this many symmetric copies with each training puzzle.", 0),
-    "seed": (int, "The seed decides the generated puzzles, the splits and the copies.", 0),
-    "overwrite": (bool, "Replace the dataset at --out.", False),
-}
+
+def define_flags(parser: Parser) -> None:
+    add = parser.add_flag
+    add("out", options.path, "Name the dataset's folder with --out=DIR.", required=True)
+    help = "Name the task, such as arc. Default: that of --generate, tokens for an .npz, or sudoku."
+    add("task", str, help)
+    help = "Take the puzzles from this file, or for arc this folder. It may be repeated."
+    add("input", options.path, help, repeated=True)
+    add("generate", str, "Generate the puzzles instead: sudoku4, sudoku9 or maze.")
+    help = "Use this file as the test set. No other split gets its puzzles."
+    add("test_input", options.path, help)
+    help = "Train on this many puzzles. Default: the rest of --input, or 1,000 generated."
+    add("count", int, help)
+    add("valid_count", int, "Validate on this many puzzles. Default: a tenth, up to 500.")
+    help = "Test on this many puzzles, if there is no --test_input. Default: a tenth, up to 1,000."
+    add("test_count", int, help)
+    add("augment", int, "Store this many symmetric copies with each training puzzle.", 0)
+    add("seed", int, "The seed decides the generated puzzles, the splits and the copies.", 0)
+    add("overwrite", bool, "Replace the dataset at --out.", False)
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    options.define(values, "out", str, "Name the dataset's folder with --out=DIR.")
-    options.define_all(values, _FLAGS)
-
-
-def run(values: flags.FlagValues) -> None:
-    print(data.build(options.required(values, "out"), **options.given(values, _FLAGS)))
+def run(args: argparse.Namespace) -> None:
+    one_input = {"input": args.input[0]} if len(args.input or ()) == 1 else {}
+    print(data.build(**args.given | one_input))

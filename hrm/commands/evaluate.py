@@ -1,5 +1,6 @@
 """Scores a checkpoint on a split of a dataset."""
 
+import argparse
 import contextlib
 import json
 import math
@@ -8,10 +9,9 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from absl import flags
 from tqdm import tqdm
 
-from flyte_jax.internal import atomic
+from flyte_jax.internal import Parser, atomic
 from hrm import data, parallel, tasks
 from hrm.checkpoints.checkpoint import Checkpoint, locate, read, read_header
 from hrm.commands import options, thinking
@@ -25,17 +25,6 @@ from hrm.training.evaluation import Answers, Budget
 
 _HELD_BATCHES = 16  # A vote waits for the answers of at most this many batches.
 
-_FLAGS: options.Table = {
-    "checkpoint": (str, "Name a run's folder, or its best or latest.", None),
-    "data": (str, "Name the dataset's folder.", None),
-    "split": (str, "Score this split: train, valid or test.", "test"),
-    "batch_size": (int, "Score this many puzzles at a time. Default: as in training.", None),
-    "limit": (int, "Score only the first so many puzzles, each with its stored variants.", None),
-    "json": (bool, "Print the scores as one JSON object.", False),
-    "predictions": (str, "Write each example's answers to this file, as a line of JSON.", None),
-    "submission": (str, "Write the voted answers to this file: ARC's submission.json.", None),
-}
-
 
 class _Example(NamedTuple):
     identifier: int
@@ -44,49 +33,58 @@ class _Example(NamedTuple):
     answers: Choices[Answers]
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    options.define_all(values, _FLAGS | thinking.FLAGS)
-    options.define_plan(values)
+def define_flags(parser: Parser) -> None:
+    add = parser.add_flag
+    options.define_checkpoint(parser)
+    add("data", options.path, "Name the dataset's folder.", required=True)
+    add("split", str, "Score this split: train, valid or test.", "test")
+    add("batch_size", int, "Score this many puzzles at a time. Default: as in training.")
+    add("limit", int, "Score only this many puzzles from the start, with their stored variants.")
+    add("json", bool, "Print the scores as one JSON object.", False)
+    add("predictions", options.path, "Write each example's answers here, as a line of JSON.")
+    add("submission", options.path, "Write the voted answers here, as ARC's submission.json.")
+    thinking.define_flags(parser)
+    options.define_plan(parser)
 
 
-def run(values: flags.FlagValues) -> None:
-    path, folder = options.required(values, "checkpoint"), options.required(values, "data")
-    for name, value in options.given(values, ["batch_size", "limit"]).items():
+def run(args: argparse.Namespace) -> None:
+    path, folder = args.checkpoint, args.data
+    for name, value in options.given(args, ["batch_size", "limit"]).items():
         if value < 1:
             raise ValueError(f"Got --{name}={value}. Use at least 1.")
-    dataset, (step_folder, notice) = data.load(folder, values.split), locate(path)
+    dataset, (step_folder, notice) = data.load(folder, args.split), locate(path)
     task, header = _task_of(dataset), read_header(step_folder)
-    vote = None if values.split == "train" else task.vote
-    _check_outputs(values, votes=vote is not None)
+    vote = None if args.split == "train" else task.vote
+    _check_outputs(args, votes=vote is not None)
     header.check_reads(dataset.description)
-    budget = Budget(thinking.config(values, header.config).halt_max_steps, values.votes)
-    symmetries = voting.symmetries(task, values.votes, header.config)
+    budget = Budget(thinking.config(args, header.config).halt_max_steps, args.votes)
+    symmetries = voting.symmetries(task, args.votes, header.config)
     checkpoint = read(step_folder)
 
     sums: list[Choices[Sums]] = []
     tally = None
     with contextlib.ExitStack() as stack:
-        stream = values.predictions and stack.enter_context(atomic.open_file(values.predictions))
-        examples = _examples(values, checkpoint, dataset, budget, symmetries, sums)
-        answers = _answers(values, dataset, examples, stream)
+        stream = args.predictions and stack.enter_context(atomic.open_file(args.predictions))
+        examples = _examples(args, checkpoint, dataset, budget, symmetries, sums)
+        answers = _answers(args, dataset, examples, stream)
         if vote:
             tally = vote(answers)
         else:
             for _ in answers:
                 pass
-    if tally and values.submission:
-        atomic.write_text(values.submission, json.dumps(tally.submission) + "\n")
+    if tally and args.submission:
+        atomic.write_text(args.submission, json.dumps(tally.submission) + "\n")
 
-    scores = _asked_for(values, evaluation.total(sums))
-    source = checkpoint, folder, values.split, values.limit
+    scores = _asked_for(args, evaluation.total(sums))
+    source = checkpoint, folder, args.split, args.limit
     report = ScoreReport(*source, scores, budget, tally, notice)
-    thinks = bool(options.given(values, thinking.FLAGS))
-    print(report.as_json() if values.json else report.as_text(with_budget=thinks))
+    thinks = bool(options.given(args, thinking.FLAGS))
+    print(report.as_json() if args.json else report.as_text(with_budget=thinks))
 
 
-def _asked_for(values: flags.FlagValues, choices: Choices[Any]) -> dict[str, Any]:
+def _asked_for(args: argparse.Namespace, choices: Choices[Any]) -> dict[str, Any]:
     """Returns by name the choices of a segment that are reported."""
-    names = Choices._fields if values.most_confident else ("first_halt", "all_steps")
+    names = Choices._fields if args.most_confident else ("first_halt", "all_steps")
     return {name: getattr(choices, name) for name in names}
 
 
@@ -96,17 +94,16 @@ def _task_of(dataset: data.Dataset) -> tasks.Task:
     return tasks.find(name if name and _lookup.exists(name) else None)
 
 
-def _check_outputs(values: flags.FlagValues, votes: bool) -> None:
+def _check_outputs(args: argparse.Namespace, votes: bool) -> None:
     """Refuses, before the model runs, a file that could not be written afterwards."""
-    named = options.given(values, ["predictions", "submission"])
-    paths = [options.required(values, name) for name in named]
-    if values.submission and not votes:
+    paths = [path for path in (args.predictions, args.submission) if path]
+    if args.submission and not votes:
         raise ValueError(
             f"--submission is for a held-out split of a task that votes, such as arc, but got the "
-            f"{values.split} split of {values.data}. Use --predictions."
+            f"{args.split} split of {args.data}. Use --predictions."
         )
-    if values.submission and values.limit:
-        raise ValueError(f"A submission answers every task. Leave out --limit={values.limit}.")
+    if args.submission and args.limit:
+        raise ValueError(f"A submission answers every task. Leave out --limit={args.limit}.")
     if len(set(map(os.path.realpath, paths))) < len(paths):
         raise ValueError(f"--predictions and --submission are both {paths[0]}. Name two files.")
     for path in paths:
@@ -114,7 +111,7 @@ def _check_outputs(values: flags.FlagValues, votes: bool) -> None:
 
 
 def _examples(
-    values: flags.FlagValues,
+    args: argparse.Namespace,
     checkpoint: Checkpoint,
     dataset: data.Dataset,
     budget: Budget,
@@ -123,11 +120,11 @@ def _examples(
 ) -> Iterator[_Example]:
     """Runs the model, yields each example, and appends each batch's metrics to `sums`."""
     config, mesh = checkpoint.config, parallel.all_devices()
-    count = dataset.count_examples(groups=values.limit)
-    wanted = values.batch_size or (checkpoint.recipe.batch_size if checkpoint.recipe else 64)
+    count = dataset.count_examples(groups=args.limit)
+    wanted = args.batch_size or (checkpoint.recipe.batch_size if checkpoint.recipe else 64)
     rows = math.ceil(min(wanted, count * budget.votes) / mesh.size)  # More would be padding.
     params, batch_size = parallel.place(checkpoint.params, mesh, parallel.WHOLE), rows * mesh.size
-    model = params, config, options.plan(values, config, rows), mesh
+    model = params, config, options.plan(args, config, rows), mesh
 
     at_once = max(1, min(batch_size, batch_size * _HELD_BATCHES // budget.votes))
     for number, batch in enumerate(dataset.test_batches(at_once, limit=count)):
@@ -140,21 +137,21 @@ def _examples(
 
 
 def _answers(
-    values: flags.FlagValues,
+    args: argparse.Namespace,
     dataset: data.Dataset,
     examples: Iterator[_Example],
     predictions: BinaryIO | None,
 ) -> Iterator[tasks.Answer]:
     """Yields each example's last or most confident answer, and writes to `predictions`."""
-    count = dataset.count_examples(groups=values.limit)
+    count = dataset.count_examples(groups=args.limit)
     bar = tqdm(examples, "Evaluating", count, unit=" examples", disable=None, leave=False)
     for index, (identifier, inputs, label, answers) in enumerate(bar):
         puzzle = dataset.names[identifier]
         if predictions:
-            records = {k: _as_record(x, label) for k, x in _asked_for(values, answers).items()}
+            records = {k: _as_record(x, label) for k, x in _asked_for(args, answers).items()}
             line = {"example": index, "puzzle": puzzle, **records}
             predictions.write(f"{json.dumps(line)}\n".encode())
-        final = answers.most_confident if values.most_confident else answers.all_steps
+        final = answers.most_confident if args.most_confident else answers.all_steps
         yield tasks.Answer(puzzle, inputs, label, np.asarray(final.tokens), float(final.q_halt))
 
 

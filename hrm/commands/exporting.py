@@ -1,23 +1,22 @@
 """Writes a checkpoint in the form of the authors' implementation."""
 
+import argparse
 from pathlib import Path
 from typing import Any
 
-from absl import flags
-
-from flyte_jax.internal import printable
+from flyte_jax.internal import Parser, printable
 from hrm.checkpoints import checkpoint, exporting
 from hrm.commands import options
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    options.define(values, "checkpoint", str, "Name a run's folder, or its best or latest.")
+def define_flags(parser: Parser) -> None:
+    options.define_checkpoint(parser)
     help = f"Name a new safetensors file. {exporting.CONFIG_NAME} is written beside it."
-    options.define(values, "out", str, help)
+    parser.add_flag("out", options.path, help, required=True)
 
 
-def run(values: flags.FlagValues) -> None:
-    path, out = options.required(values, "checkpoint"), Path(options.required(values, "out"))
+def run(args: argparse.Namespace) -> None:
+    path, out = args.checkpoint, Path(args.out)
     folder, notice = checkpoint.locate(path)
     if notice:
         print(printable(notice))

@@ -1,10 +1,9 @@
 """Turns a checkpoint of the authors' implementation into one that eval and solve read."""
 
+import argparse
 from pathlib import Path
 
-from absl import flags
-
-from flyte_jax.internal import printable
+from flyte_jax.internal import Parser, printable
 from hrm import data
 from hrm.checkpoints import checkpoint
 from hrm.checkpoints.exporting import CONFIG_NAME
@@ -12,35 +11,25 @@ from hrm.checkpoints.importing import import_checkpoint
 from hrm.commands import options
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    options.define(values, "input", str, "Name the weights: a safetensors, npz or PyTorch file.")
-    options.define(values, "out", str, "Name a new folder for the checkpoint.")
-    options.define(
-        values,
-        "config",
-        str,
-        "Name the config, in YAML or JSON. Default: all_config.yaml beside --input.",
-    )
-    options.define(values, "data", str, "Name the dataset that the model was trained on.")
-    options.define(values, "seq_len", int, "A puzzle has this many tokens. Give this or --data.")
-    options.define(
-        values,
-        "weight_format",
-        str,
-        "Store the matrices as flyte24, flyte16 or float32. An export keeps its own unless given.",
-        "flyte24",
-    )
+def define_flags(parser: Parser) -> None:
+    add, path = parser.add_flag, options.path
+    add("input", path, "Name the weights: a safetensors, npz or PyTorch file.", required=True)
+    add("out", path, "Name a new folder for the checkpoint.", required=True)
+    add("config", path, f"Name the config, in YAML or JSON. Default: {CONFIG_NAME} beside --input.")
+    add("data", path, "Name the dataset that the model was trained on.")
+    add("seq_len", int, "A puzzle has this many tokens. Give this or --data.")
+    help = "Store the matrices as flyte24, flyte16 or float32. Default: an export's, or flyte24."
+    add("weight_format", str, help)
 
 
-def run(values: flags.FlagValues) -> None:
-    path, out = Path(options.required(values, "input")), Path(options.required(values, "out"))
+def run(args: argparse.Namespace) -> None:
+    path, out = Path(args.input), Path(args.out)
     if out.is_file() or any(entry.is_file() for entry in out.rglob("*")):
         raise ValueError(f"{out} already has files. Name a new folder.")
-    config = Path(values.config or path.parent / CONFIG_NAME)
+    config = Path(args.config or path.parent / CONFIG_NAME)
     if path.exists() and not config.exists():
         raise ValueError(f"There is no {config}. Name the model's config with --config.")
-    description = values.data and data.load(values.data, data.splits(values.data)[0]).description
-    named_format = values.weight_format if values["weight_format"].present else None
-    model = import_checkpoint(path, config, description or None, values.seq_len, named_format)
+    description = args.data and data.load(args.data, data.splits(args.data)[0]).description
+    model = import_checkpoint(path, config, description or None, args.seq_len, args.weight_format)
     checkpoint.write(out / checkpoint.BEST, model)
     print(f"Wrote {printable(out)}, with {model.weight_format} weights.")

@@ -1,30 +1,30 @@
 """Prints the tier manager's plan for a model, with its events and statistics."""
 
-from absl import flags
+import argparse
 
-from hrm import data, tasks
+from flyte_jax.internal import Parser
+from hrm import data, fields, tasks
 from hrm.commands import options
 from hrm.config import Config, sizes_of
 from hrm.recipe import Recipe
 from hrm.training.presets import PRESETS
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    options.define_preset(values)
-    options.define(values, "data", str, "Take the sizes from this dataset. Default: 9x9 Sudoku.")
-    options.define(
-        values, "batch_size", int, "One device has this many rows. Default: the preset's batch."
-    )
-    options.define_fields(values, Config, options.field_names(Config))
-    options.define_plan(values)
+def define_flags(parser: Parser) -> None:
+    options.define_preset(parser)
+    parser.add_flag("data", options.path, "Take the sizes from this dataset. Default: 9x9 Sudoku.")
+    help = "One device has this many rows. Default: the preset's batch."
+    parser.add_flag("batch_size", int, help)
+    options.define_fields(parser, Config, fields.names(Config))
+    options.define_plan(parser)
 
 
-def run(values: flags.FlagValues) -> None:
-    preset, kind = PRESETS[values.preset], tasks.find("sudoku").generators["sudoku9"].kind
+def run(args: argparse.Namespace) -> None:
+    preset, kind = PRESETS[args.preset], tasks.find("sudoku").generators["sudoku9"].kind
     sizes = {"seq_len": kind.seq_len, "vocab_size": kind.vocab_size}
-    if values.data:
-        sizes = sizes_of(data.load(values.data, data.splits(values.data)[0]).description)
-    overrides = options.given(values, options.field_names(Config))
+    if args.data:
+        sizes = sizes_of(data.load(args.data, data.splits(args.data)[0]).description)
+    overrides = options.given(args, fields.names(Config))
     config = Config(**{**preset.config, **sizes, **overrides})
-    recipe = Recipe(**{"steps": 1, **preset.recipe, **options.given(values, ["batch_size"])})
-    print(options.plan(values, config, recipe.batch_size))
+    recipe = Recipe(**{"steps": 1, **preset.recipe, **options.given(args, ["batch_size"])})
+    print(options.plan(args, config, recipe.batch_size))

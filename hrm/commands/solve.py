@@ -1,5 +1,6 @@
 """Prints the model's answers to the puzzles in each FILE, or on standard input."""
 
+import argparse
 import dataclasses
 import math
 import sys
@@ -7,9 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from absl import flags
 
-from flyte_jax.internal import printable
+from flyte_jax.internal import Parser, printable
 from hrm import data, tasks
 from hrm.checkpoints.checkpoint import Checkpoint, load_checkpoint, locate, read_header
 from hrm.commands import options, thinking
@@ -37,34 +37,38 @@ class _Answer(NamedTuple):
     steps: int
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    options.define(values, "checkpoint", str, "Name a run's folder, or its best or latest.")
-    options.define(values, "trace", bool, "Show the answer after each segment, up to the halt.")
-    options.define(values, "data", str, "For ARC, name the dataset that the model was trained on.")
-    options.define_all(values, thinking.FLAGS)
+def define_flags(parser: Parser) -> None:
+    parser.usage = "%(prog)s [FLAGS] [FILE ...]"
+    help = "Read the puzzles in these files. Default: standard input."
+    parser.add_argument("files", nargs="*", metavar="FILE", help=help)
+    options.define_checkpoint(parser)
+    parser.add_flag("trace", bool, "Show the answer after each segment, up to the halt.", False)
+    help = "For ARC, name the dataset that the model was trained on."
+    parser.add_flag("data", options.path, help)
+    thinking.define_flags(parser)
 
 
-def run(values: flags.FlagValues, *files: str) -> None:
-    path = options.required(values, "checkpoint")
+def run(args: argparse.Namespace) -> None:
+    path, files = args.checkpoint, args.files
     header = read_header(locate(path)[0])  # The weights may be large, so the puzzles come first.
-    task, config = _task_of(header), thinking.config(values, header.config)
-    voting.symmetries(task, values.votes, config)  # A refusal must not wait for the puzzles.
-    if values.trace and (values.most_confident or values.votes > 1):
-        flag = "--most_confident" if values.most_confident else f"--votes={values.votes}"
+    task, config = _task_of(header), thinking.config(args, header.config)
+    voting.symmetries(task, args.votes, config)  # A refusal must not wait for the puzzles.
+    if args.trace and (args.most_confident or args.votes > 1):
+        flag = "--most_confident" if args.most_confident else f"--votes={args.votes}"
         raise ValueError(f"--trace follows one run to its first halt. Leave out {flag}.")
-    ids = _identifiers(values.data, header) if values.data else {}
+    ids = _identifiers(args.data, header) if args.data else {}
     puzzles = [puzzle for file in files or ["-"] for puzzle in _read(task, file, header, ids)]
     model = dataclasses.replace(load_checkpoint(path), config=config)
     flaws = [task.find_flaw and task.find_flaw(puzzle.inputs) for puzzle in puzzles]
     sound = [puzzle for puzzle, flaw in zip(puzzles, flaws, strict=True) if not flaw]
-    histories = _traces(model, sound) if values.trace else _answers(values, model, task, sound)
+    histories = _traces(model, sound) if args.trace else _answers(args, model, task, sound)
     solved = 0
     for puzzle, flaw in zip(puzzles, flaws, strict=True):
         if flaw:
             print(f"# {puzzle.place}: {flaw}, so it has no answer\n")
             continue
         for tokens, q_halt, steps in next(histories):
-            caption = _caption(values, config, q_halt, steps)
+            caption = _caption(args, config, q_halt, steps)
             if verdict := task.score and task.score(puzzle.inputs, tokens):
                 caption += f", {verdict.reason}"
             print(f"# {puzzle.place}: {caption}\n{task.show(tokens)}\n")
@@ -73,14 +77,14 @@ def run(values: flags.FlagValues, *files: str) -> None:
     print(f"# {outcome} of {len(puzzles):,}.")
 
 
-def _caption(values: flags.FlagValues, config: Config, q_halt: float, steps: int) -> str:
+def _caption(args: argparse.Namespace, config: Config, q_halt: float, steps: int) -> str:
     """Says where an answer comes from."""
-    if values.trace:
+    if args.trace:
         return f"segment {steps}, q_halt {q_halt:+.2f}"
     segment = f"{steps} step{'s' * (steps != 1)}"
-    if values.most_confident:
+    if args.most_confident:
         segment = f"segment {steps} of {config.halt_max_steps}"
-    return f"{segment}, chosen by {values.votes} votes" if values.votes > 1 else segment
+    return f"{segment}, chosen by {args.votes} votes" if args.votes > 1 else segment
 
 
 def _task_of(model: Checkpoint) -> tasks.Task:
@@ -152,10 +156,10 @@ def _read(
 
 
 def _answers(
-    values: flags.FlagValues, model: Checkpoint, task: tasks.Task, puzzles: Sequence[_Puzzle]
+    args: argparse.Namespace, model: Checkpoint, task: tasks.Task, puzzles: Sequence[_Puzzle]
 ) -> Iterator[Sequence[_Answer]]:
     """Yields for each puzzle one answer."""
-    how = {"most_confident": values.most_confident, "votes": values.votes, "task": task}
+    how = {"most_confident": args.most_confident, "votes": args.votes, "task": task}
     for inputs, ids in _chunks(puzzles, _CHUNK):
         yield from zip(_by_puzzle(predict(model.params, model.config, inputs, ids, **how)))
 

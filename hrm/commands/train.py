@@ -1,5 +1,6 @@
 """Trains a model, or resumes the run that is in --out."""
 
+import argparse
 import contextlib
 import dataclasses
 import signal
@@ -10,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from absl import flags
 
-from flyte_jax.internal import printable
-from hrm import data, parallel, tasks
+from flyte_jax.internal import Parser, printable
+from hrm import data, fields, parallel, tasks
 from hrm.checkpoints import checkpoint
 from hrm.checkpoints.checkpoint import Checkpoint
 from hrm.commands import options
@@ -24,45 +24,42 @@ from hrm.training.loop import train
 from hrm.training.presets import PRESETS, SUPERSEDED, Preset
 from hrm.training.step import check_recipe
 
-_MODEL_FIELDS = [name for name in options.field_names(Config) if name not in DATA_FIELDS]
+_MODEL_FIELDS = [name for name in fields.names(Config) if name not in DATA_FIELDS]
 _JOB_FIELDS = "validate_every", "validation_size", "log_every", "time_limit", "tensorboard"
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    options.define(values, "data", str, "Name the dataset's folder.")
-    options.define(values, "out", str, "Name the folder for the checkpoints, log and curve.")
-    options.define_preset(values)
+def define_flags(parser: Parser) -> None:
+    add, path = parser.add_flag, options.path
+    add("data", path, "Name the dataset's folder.", required=True)
+    add("out", path, "Name the folder for the checkpoints, log and curve.", required=True)
+    options.define_preset(parser)
     help = "Start from this checkpoint's model and weights. The preset then gives only the recipe."
-    options.define(values, "init", str, help)
-    options.define(
-        values, "epochs", int, "Make this many passes over the data, in place of --steps."
-    )
-    options.define_fields(values, Config, _MODEL_FIELDS)
-    options.define_fields(values, Recipe, options.field_names(Recipe))
-    options.define_fields(values, TrainingJob, _JOB_FIELDS)
-    options.define_plan(values)
-    options.define(
-        values, "coordinator", str, "To train in several processes, give HOST:PORT of process 0."
-    )
-    options.define(values, "processes", int, "This many processes train together.")
-    options.define(values, "process_id", int, "Give this process's number among them, from 0.")
+    add("init", path, help)
+    add("epochs", int, "Make this many passes over the data, in place of --steps.")
+    options.define_fields(parser, Config, _MODEL_FIELDS)
+    options.define_fields(parser, Recipe, fields.names(Recipe))
+    options.define_fields(parser, TrainingJob, _JOB_FIELDS)
+    options.define_plan(parser)
+    add("coordinator", str, "To train in several processes, give HOST:PORT of process 0.")
+    add("processes", int, "This many processes train together.")
+    add("process_id", int, "Give this process's number among them, from 0.")
 
 
-def run(values: flags.FlagValues) -> None:
-    folder, out = options.required(values, "data"), Path(options.required(values, "out"))
+def run(args: argparse.Namespace) -> None:
+    folder, out = args.data, Path(args.out)
     training = data.load(folder, "train")
     latest = checkpoint.newest(out / checkpoint.LATEST)
     saved = checkpoint.read_header(latest) if latest else None
-    init = _origin(values, saved)
-    preset = _preset(values, training.description, saved, init)
-    config = _config(values, training.description, preset)
-    recipe = _recipe(values, training.description, preset, saved)
+    init = _origin(args, saved)
+    preset = _preset(args, training.description, saved, init)
+    config = _config(args, training.description, preset)
+    recipe = _recipe(args, training.description, preset, saved)
     check_recipe(recipe, config, tasks.find(training.description.task))
     _warn_if_unordered(config)
-    _warn_of_idle_flags(values, preset, config, recipe)
-    _join_processes(values)
+    _warn_of_idle_flags(args, preset, config, recipe)
+    _join_processes(args)
     mesh = parallel.all_devices()
-    plan = options.plan(values, config, parallel.rows_per_device(recipe.batch_size, mesh.size))
+    plan = options.plan(args, config, parallel.rows_per_device(recipe.batch_size, mesh.size))
     if "valid" in data.splits(folder):
         validation = data.load(folder, "valid")
     else:
@@ -71,8 +68,8 @@ def run(values: flags.FlagValues) -> None:
     settings: dict[str, Any] = {
         "validate_every": preset.validate_every,
         "init": init,
-        "may_lengthen": bool(options.given(values, ["steps", "epochs"])),
-        **options.given(values, _JOB_FIELDS),
+        "may_lengthen": bool(options.given(args, ["steps", "epochs"])),
+        **options.given(args, _JOB_FIELDS),
     }
     job = TrainingJob(config, recipe, plan, mesh, training, validation, out, **settings)
     with _catching_signals() as interrupted:
@@ -83,28 +80,28 @@ def run(values: flags.FlagValues) -> None:
         raise KeyboardInterrupt
 
 
-def _origin(values: flags.FlagValues, saved: Checkpoint | None) -> Path | None:
+def _origin(args: argparse.Namespace, saved: Checkpoint | None) -> Path | None:
     """Returns the checkpoint that the run begins from, or began from if it is `saved`."""
-    named = Path(options.required(values, "init")).resolve() if values["init"].present else None
+    named = Path(args.init).resolve() if args.init else None
     if not saved:
         return named
     origin = Path(saved.origin) if saved.origin else None
     if named and named != origin:
         raise ValueError(
-            f"The run in {values.out} began from {origin or 'fresh weights'}, not from {named}. "
+            f"The run in {args.out} began from {origin or 'fresh weights'}, not from {named}. "
             "To resume it, leave out --init. To start from that checkpoint, name a new folder."
         )
     return origin
 
 
 def _preset(
-    values: flags.FlagValues,
+    args: argparse.Namespace,
     description: data.Description,
     saved: Checkpoint | None,
     init: Path | None,
 ) -> Preset:
     """Returns the preset named, as it was when the `saved` run began, with the model of `init`."""
-    presets = [*SUPERSEDED.get(values.preset, []), PRESETS[values.preset]]
+    presets = [*SUPERSEDED.get(args.preset, []), PRESETS[args.preset]]
     if init:  # It may be gone by the time that the run resumes.
         source = saved or checkpoint.read_header(checkpoint.locate(init)[0])
         presets = [preset._replace(config=vars(source.config)) for preset in presets]
@@ -112,18 +109,18 @@ def _preset(
         return presets[-1]
 
     def distance(preset: Preset) -> int:
-        asked = _config(values, description, preset), _recipe(values, description, preset, saved)
+        asked = _config(args, description, preset), _recipe(args, description, preset, saved)
         return len(differences(*zip((saved.config, saved.recipe), asked, strict=True)))
 
     # The nearest, so that a refusal lists only what the flags have changed.
     return min(presets, key=distance)
 
 
-def _config(values: flags.FlagValues, description: data.Description, preset: Preset) -> Config:
-    given = options.given(values, _MODEL_FIELDS)
+def _config(args: argparse.Namespace, description: data.Description, preset: Preset) -> Config:
+    given = options.given(args, _MODEL_FIELDS)
     if given.get("position_tables", "") not in ("", description.task):
         raise ValueError(
-            f"Got --position_tables={values.position_tables}, but the task of {values.data} is "
+            f"Got --position_tables={args.position_tables}, but the task of {args.data} is "
             f"{description.task or 'plain tokens'}. Name the data's own task, or leave it empty."
         )
     return Config(**{**preset.config_for(description.task), **given, **sizes_of(description)})
@@ -141,7 +138,7 @@ def _warn_if_unordered(config: Config) -> None:
 
 
 def _warn_of_idle_flags(
-    values: flags.FlagValues, preset: Preset, config: Config, recipe: Recipe
+    args: argparse.Namespace, preset: Preset, config: Config, recipe: Recipe
 ) -> None:
     """Names each flag that changes a field which nothing reads.
 
@@ -158,23 +155,23 @@ def _warn_of_idle_flags(
         "muon_weight_decay": not recipe.muon_lr and "--muon_lr",
         "average_warmup": not recipe.average_decay and "--average_decay",
     }
-    for name, value in options.given(values, lacking).items():
+    for name, value in options.given(args, lacking).items():
         if (needed := lacking[name]) and value != defaults[name]:
             message = f"--{name}={value} has no effect without {needed}. Add that, or leave it out."
             warnings.warn(message, stacklevel=1)
 
 
 def _recipe(
-    values: flags.FlagValues,
+    args: argparse.Namespace,
     description: data.Description,
     preset: Preset,
     saved: Checkpoint | None,
 ) -> Recipe:
-    given = options.given(values, options.field_names(Recipe))
+    given = options.given(args, fields.names(Recipe))
     defaults = {"steps": 1, **preset.recipe_for(description.task)}
     if saved and saved.recipe and not saved.recipe.augment:
         defaults["augment"] = False  # Its task may have had no symmetries when it began.
-    if not _config(values, description, preset).answer_feedback:
+    if not _config(args, description, preset).answer_feedback:
         defaults["feedback_noise"] = 0.0
     recipe = Recipe(**defaults | given)
     task = tasks.find(description.task)
@@ -182,29 +179,29 @@ def _recipe(
     for name, offered in zip(("augment", "extra_clues", "auxiliary_loss"), offers, strict=True):
         if getattr(recipe, name) and not offered:
             raise ValueError(
-                f"--{name} does not apply to {values.data}, whose task is "
+                f"--{name} does not apply to {args.data}, whose task is "
                 f"{description.task or 'plain tokens'}. Leave it out."
             )
-    if values.epochs is not None and ("steps" in given or values.epochs < 1):
-        raise ValueError(f"Got --epochs={values.epochs}. Give at least 1, and no --steps with it.")
-    if "steps" not in given and (epochs := values.epochs or preset.epochs):
+    if args.epochs is not None and ("steps" in given or args.epochs < 1):
+        raise ValueError(f"Got --epochs={args.epochs}. Give at least 1, and no --steps with it.")
+    if "steps" not in given and (epochs := args.epochs or preset.epochs):
         examples = epochs * description.total_groups * description.mean_puzzle_examples
         return dataclasses.replace(recipe, steps=max(1, int(examples / recipe.batch_size)))
     return recipe
 
 
-def _join_processes(values: flags.FlagValues) -> None:
-    if not (given := options.given(values, ["coordinator", "processes", "process_id"])):
+def _join_processes(args: argparse.Namespace) -> None:
+    if not (given := options.given(args, ["coordinator", "processes", "process_id"])):
         return
-    if len(given) < 3 or not 0 <= values.process_id < values.processes:
+    if len(given) < 3 or not 0 <= args.process_id < args.processes:
         raise ValueError(
             f"Got {given}. Give --coordinator=HOST:PORT, --processes=N, and a --process_id below N."
         )
     jax.distributed.initialize(
-        values.coordinator,
-        values.processes,
-        values.process_id,
-        coordinator_bind_address=values.coordinator,  # By default it listens on every interface.
+        args.coordinator,
+        args.processes,
+        args.process_id,
+        coordinator_bind_address=args.coordinator,  # By default it listens on every interface.
         cluster_detection_method="deactivate",
     )
 

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from hrm.checkpoints import checkpoint
 from hrm.config import Config
 from hrm.data import Dataset
-from hrm.fields import check_integers
+from hrm.fields import check_integers, setting
 from hrm.recipe import Recipe
 from hrm.tiers.memory import Plan
 from hrm.training import tensorboard
@@ -18,32 +18,27 @@ from hrm.training.step import TrainState
 
 @dataclasses.dataclass(frozen=True)
 class TrainingJob:
-    """A run. The fields from `validate_every` on may change when it resumes.
-
-    Attributes:
-      validation: The examples that choose the best checkpoint. It may be `training` itself.
-      validate_every: The model is validated and saved after every so many steps.
-      validation_size: This many examples are scored in validation, rounded up to whole batches.
-      log_every: The metrics log gets a record after every so many steps.
-      time_limit: The run saves and stops after this many seconds, not counting compilation.
-      tensorboard: If this is set, the log is also written for TensorBoard, into the run's folder.
-      init: The checkpoint that a new run takes its first weights from, as an absolute path.
-      may_lengthen: Whether the recipe may have more steps than the run that it resumes.
-    """
+    """A run. The fields from `validate_every` on may change when it resumes."""
 
     config: Config
     recipe: Recipe
     plan: Plan
     mesh: Mesh
     training: Dataset
-    validation: Dataset
+    validation: Dataset  # It chooses the best checkpoint, and may be `training` itself.
     out: Path
-    validate_every: int
-    validation_size: int = 1024
-    log_every: int = 100
-    time_limit: float = math.inf
-    tensorboard: bool = False
-    init: Path | None = None
+    validate_every: int = setting("The model is validated and saved after every so many steps.")
+    validation_size: int = setting(
+        "This many examples are scored in validation, rounded up to whole batches.", 1024
+    )
+    log_every: int = setting("The metrics log gets a record after every so many steps.", 100)
+    time_limit: float = setting(
+        "The run saves and stops after this many seconds, not counting compilation.", math.inf
+    )
+    tensorboard: bool = setting(
+        "If this is set, the log is also written for TensorBoard, into the run's folder.", False
+    )
+    init: Path | None = None  # The absolute path of the checkpoint with the first weights.
     may_lengthen: bool = False
 
     def __post_init__(self) -> None:

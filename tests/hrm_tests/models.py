@@ -1,6 +1,9 @@
 """What the tests of the model share: one very small model, so that they share compilations too."""
 
+import contextlib
 import dataclasses
+import io
+import re
 
 import jax
 import numpy as np
@@ -98,7 +101,14 @@ def command(*argv):
 
 
 def refusal(*argv):
-    """Returns the message with which a command exits."""
-    with pytest.raises(SystemExit, match=r"^error: ") as raised:
+    """Returns the message with which a command exits. The parser prints its own, with status 2."""
+    with pytest.raises(SystemExit) as raised, contextlib.redirect_stderr(io.StringIO()) as printed:
         command(*argv)
-    return raised.value.code
+    message = printed.getvalue().rstrip("\n") if raised.value.code == 2 else raised.value.code
+    assert message.startswith("error: ")
+    return message
+
+
+def overriding(*argv):
+    """Returns the arguments with only the last value of each flag."""
+    return tuple({re.sub(r"^--(no)?|=.*", "", str(word)): word for word in argv}.values())

@@ -57,7 +57,7 @@ def test_progress_is_shown_on_a_terminal(evaluating, capsys, monkeypatch):
         ("--limit=0", "--limit=0. Use at least 1"),
         ("--submission=s.json", "a task that votes"),
         ("--predictions=absent/p.jsonl", "there is no folder"),
-        ("--predictions=", "--predictions is missing"),
+        ("--predictions=", "--predictions: the path is empty"),
     ],
 )
 def test_mistakes_are_refused(evaluating, flag, message, tmp_path, monkeypatch):

@@ -102,7 +102,7 @@ def test_init_gives_the_model_and_the_preset_the_recipe(unbroken, tmp_path, jobs
     command(*argv, f"--init={unbroken}", "--L_cycles=5")
     assert (jobs[0].config, jobs[0].recipe.steps) == (config(seq_len=900, L_cycles=5), 1200)
     assert "absent is not a folder" in refusal(*argv, "--init=absent")
-    assert "--init is missing" in refusal(*argv, "--init=")
+    assert "--init: the path is empty" in refusal(*argv, "--init=")
 
 
 def test_what_does_not_fit_starts_afresh_and_is_named(dataset):

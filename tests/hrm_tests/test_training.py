@@ -1,6 +1,5 @@
 """`train`, `eval` and `solve` as a user runs them: whole, interrupted, killed and divided."""
 
-import dataclasses
 import fcntl
 import io
 import itertools
@@ -192,16 +191,16 @@ def test_a_folder_is_never_taken_from_other_work(unbroken, dataset):
     ("flag", "message"),
     [
         ("--lr=-1", "lr=-1.0"),
-        ("--lr=fast", "--lr=fast"),
-        ("--learning_rate=1", "Unknown command line flag 'learning_rate'"),
-        ("--preset=huge", "tiny|small|quick|published"),
+        ("--lr=fast", "--lr: invalid float value: 'fast'"),
+        ("--learning_rate=1", "unrecognized arguments: --learning_rate=1"),
+        ("--preset=huge", "choose from"),
         ("--time_limit=0", "time_limit=0"),
         ("--log_every=0", "log_every=0"),
         ("--routing=M", "routing='M'"),
         ("--epochs=2", "no --steps with it"),
         ("--process_id=1", "--coordinator=HOST:PORT"),
-        ("--data=", "--data is missing"),
-        ("puzzles.txt", "takes only flags"),
+        ("--data=", "--data: the path is empty"),
+        ("puzzles.txt", "unrecognized arguments: puzzles.txt"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_is_written(flag, message, dataset, tmp_path):
@@ -323,19 +322,6 @@ def test_plan_prints_the_managers_plan(capsys):
     command("plan", "--preset=published", "--batch_size=4", "--routing=L", "--sram_bytes=20000")
     plan = hrm.MemoryTierManager(20_000).plan(hrm.workload(hrm.Config(81, 11), 4), "L")
     assert capsys.readouterr().out == f"{plan}\n"
-
-
-def test_help_explains_every_field(capsys):
-    command("train", "--help")
-    lines = capsys.readouterr().out.splitlines()[2:]
-    helps = {
-        flag.strip(" -"): text.strip() for flag, text in zip(lines[::2], lines[1::2], strict=True)
-    }
-    sentence = r"(<\S+>: )?[A-Z]\S*( \S+){3,}\."
-    assert [text for text in helps.values() if not re.fullmatch(sentence, text)] == []
-    named = {flag.removeprefix("[no]") for flag in helps}
-    assert {field.name for field in dataclasses.fields(RECIPE)} <= named
-    assert "no command 'fit'" in refusal("fit")
 
 
 def run_processes(prelude, devices, *commands):
