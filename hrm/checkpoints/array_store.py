@@ -14,13 +14,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from flyte_jax.internal import named_leaves
+
 _STAMP = "commit_success.txt"  # Orbax only looks whether this exists.
 _INDEX, _PROCESS_0 = "manifest.ocdbt", "ocdbt.process_0"
 
 
 def write(folder: Path, tree: Any) -> dict[str, int]:
     """Writes `tree` to a new folder, and returns the CRC-32 of each file by its relative path."""
-    arrays = jax.tree.map(np.asarray, by_name(tree))
+    arrays = jax.tree.map(np.asarray, dict(named_leaves(tree)))
     with tempfile.TemporaryDirectory() as links:
         (parent := Path(links, "parent")).symlink_to(folder.parent.resolve())
         try:
@@ -49,27 +51,22 @@ def read(folder: Path, like: Any, checksums: dict[str, int]) -> Any:
             Path(links, name).symlink_to(entry)
         try:
             with _checkpointer() as checkpointer:
-                arrays = by_name(checkpointer.restore(links))
+                arrays = dict(named_leaves(checkpointer.restore(links)))
         except MemoryError:
             raise
         except Exception as error:
             raise ValueError(f"Orbax cannot read {folder.name} ({_brief(error)})") from error
     check_like(arrays, like)
-    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in by_name(like)])
+    leaves = [arrays[name] for name, _ in named_leaves(like)]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def check_like(arrays: dict[str, Any], like: Any) -> None:
     """Raises ValueError unless `arrays` has the names, shapes and types of the tree `like`."""
-    expected = by_name(like)
+    expected = dict(named_leaves(like))
     for name in sorted(arrays.keys() | expected.keys()):
         if (found := _type(arrays.get(name))) != (needed := _type(expected.get(name))):
             raise ValueError(f"{name} is {found}, but by the config it is {needed}")
-
-
-def by_name(tree: Any) -> dict[str, Any]:
-    """Returns the leaves of `tree` under their dotted paths."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 def _checkpointer() -> Any:

@@ -11,8 +11,7 @@ import safetensors.numpy
 import yaml
 
 import flyte_jax as fj
-from flyte_jax.internal import atomic
-from hrm.checkpoints import array_store
+from flyte_jax.internal import atomic, named_leaves
 from hrm.checkpoints.checkpoint import Checkpoint
 from hrm.config import DATA_FIELDS, Config, sizes_of
 from hrm.model.architecture import Params
@@ -87,8 +86,8 @@ def export_checkpoint(model: Checkpoint, path: Path) -> None:
 
 def state_dict(params: Params) -> dict[str, np.ndarray]:
     """Returns the parameters as float32 arrays, under the authors' names without a prefix."""
-    decoded = array_store.by_name(jax.jit(fj.decode_tree)(params))
-    return {name: np.ascontiguousarray(array, np.float32) for name, array in decoded.items()}
+    decoded = named_leaves(jax.jit(fj.decode_tree)(params))
+    return {name: np.ascontiguousarray(array, np.float32) for name, array in decoded}
 
 
 def own_options(model: Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from flyte_jax.internal import named_leaves
 from hrm import parallel
 from hrm.checkpoints import array_store, checkpoint
 from hrm.checkpoints.checkpoint import BEST, Checkpoint
@@ -46,13 +47,13 @@ def save_checkpoint(
 def _check_weights(model: Checkpoint) -> None:
     try:
         like = checkpoint.params_like(model.config, model.weight_format)
-        array_store.check_like(array_store.by_name(model.params), like)
+        array_store.check_like(dict(named_leaves(model.params)), like)
     except (KeyError, TypeError, ValueError) as error:
         cause = f"they lack {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ValueError(
             f"The params do not fit the config: {cause}. Pass a tree like that of hrm.init."
         ) from None
-    for name, array in array_store.by_name(model.params).items():
+    for name, array in named_leaves(model.params):
         if not np.isfinite(array).all():
             raise ValueError(f"{name} is not finite. Train again with a lower learning rate.")
 

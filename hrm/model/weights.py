@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import flyte_jax as fj
+from flyte_jax.internal import named_leaves
 from hrm.config import Config
 from hrm.model import position_tables
 from hrm.model.architecture import Parameter, Params, architecture_of
@@ -72,8 +73,7 @@ def check_names(params: Params, config: Config) -> None:
 
     They may hold arrays of the caller's own, and learned positions that the config leaves out.
     """
-    leaves = jax.tree.leaves_with_path(params, lambda node: not isinstance(node, Mapping))
-    names = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves)
+    names = dict(named_leaves(params, lambda node: not isinstance(node, Mapping)))
     given = [name for name in names if not _UNCHECKED.search(name)]
     needed = [name for name in _specs(config) if not _UNCHECKED.search(name)]
     ignored = [name for name in _without(given, needed) if name.startswith(_MUST_BE_READ)]

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels
+from flyte_jax.internal import terminal
 from hrm.tiers.events import MemoryEvent, TierStats
 from hrm.tiers.workload import Workload
 from pallas_kernels import Tier, transformer
@@ -226,21 +227,24 @@ class Plan:
         )
 
     def __str__(self) -> str:
-        lines = [f"Plan, with {self.manager.sram_bytes:,} bytes on chip"]
+        kernels = []
         for name, level in ("L", self.L), ("H", self.H):
             fused = [part for part, setting in level.fusion._asdict().items() if setting]
-            lines.append(f"  {name}.fused   {', '.join(fused) or 'nothing'}")
+            kernels.append((f"{name}.fused", ", ".join(fused) or "nothing"))
             for part, launched in ("norm", level.norm_tiling), ("swiglu", level.swiglu_tiling):
                 if not level.fusion.covers(part):
-                    lines.append(f"  {name}.{part:<7} {launched.description}")
+                    kernels.append((f"{name}.{part}", launched.description))
         handover = self.handover_tiling.description if self.handover_tiling else "none"
-        lines.append(f"  handover  {handover}")
-        lines += ["", "Events in one segment, forward"]
-        lines += [
-            f"  {e.name:<13} {e.kind:<13} {e.nbytes:>13,} bytes × {e.trips:<3} {e.reason}".rstrip()
-            for e in self.manager.get_events()
-            if e.trips
-        ]
-        lines += ["", "Statistics"]
-        lines += [f"  {name:<16} {n:>15,}" for name, n in vars(self.manager.get_stats()).items()]
-        return "\n".join(lines)
+        kernels.append(("handover", handover))
+        tables: dict[str, Sequence[Sequence[object]]] = {
+            f"Plan, with {self.manager.sram_bytes:,} bytes on chip": kernels,
+            "Events in one segment, forward": [
+                (event.name, event.kind, event.nbytes, f"bytes × {event.trips}", event.reason)
+                for event in self.manager.get_events()
+                if event.trips
+            ],
+            "Statistics": list(vars(self.manager.get_stats()).items()),
+        }
+        return "\n\n".join(
+            "\n  ".join([title, *terminal.format_table(rows)]) for title, rows in tables.items()
+        )

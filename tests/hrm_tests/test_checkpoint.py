@@ -21,6 +21,7 @@ import yaml
 import flyte_jax as fj
 import hrm
 from flyte_jax._files import atomic
+from flyte_jax.internal import named_leaves
 from hrm import data
 from hrm.checkpoints import array_store, checkpoint
 from hrm.checkpoints.manifest import write as write_manifest
@@ -66,7 +67,7 @@ def test_a_run_of_the_preset_quick_opens_and_can_resume():
     saved = checkpoint.read(QUICK)
     assert (saved.config.architecture, saved.config.position_tables) == ("trm", "sudoku")
     assert (saved.recipe.muon_lr, saved.step) == (0.02, 2)
-    stored = array_store.by_name(checkpoint.read_state(QUICK, saved).optimizer)
+    stored = dict(named_leaves(checkpoint.read_state(QUICK, saved).optimizer))
     assert sum(".trace.L_level." in name and x.any() for name, x in stored.items()) == 4
 
 
