@@ -128,7 +128,7 @@ def _weights(config: hrm.Config) -> Params:
         is_output = any(name in jax.tree_util.keystr(path) for name in ("o_proj", "down_proj"))
         return weight / 4 if is_output and config.architecture == "trm" else weight
 
-    return fj.encode_like(jax.tree.map_with_path(shrink, fj.decode_tree(params)), params)
+    return fj.encode_like(jax.tree.map_with_path(shrink, fj.decode_tree(params)), params, None)
 
 
 def _check(name: str, contender: PlanRunner, baseline: PlanRunner) -> dict[str, float]:

@@ -1,8 +1,6 @@
 """Flytes for JAX: IEEE floats with their full range, in fewer bytes."""
 
 from flyte_jax._array import FlyteArray
-from flyte_jax._codec.arrays import decode, encode, from_bytes, round_to, to_bytes
-from flyte_jax._codec.trees import decode_tree, encode_like, encode_tree
 from flyte_jax._files.loading import load
 from flyte_jax._files.storage import save
 from flyte_jax._formats import Format, flyte16, flyte24, flyte40, flyte48, flyte56
@@ -10,7 +8,9 @@ from flyte_jax._lift.api import explain_lift, lift
 from flyte_jax._lift.einsum import einsum
 from flyte_jax._ops.assembly import concatenate, stack
 from flyte_jax._ops.dot_general import dot_general
+from flyte_jax._ops.encoding import decode, encode, from_bytes, round_to, to_bytes
 from flyte_jax._ops.matmul import explain, matmul
+from flyte_jax._ops.trees import decode_tree, encode_like, encode_tree
 from flyte_jax._optim import apply_updates, compress_state
 from flyte_jax._training.autodiff import grad, value_and_grad
 from pallas_kernels.gemm.config import Config

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 
 from flyte_jax._array import is_flyte
 from flyte_jax._codec.noise import checked_key
-from flyte_jax._codec.trees import decode_tree, encode_like, encode_tree
 from flyte_jax._formats import Format, as_format
+from flyte_jax._ops.trees import decode_tree, encode_like, encode_tree
 from flyte_jax._training.moments import parameter_paths
 
 if TYPE_CHECKING:

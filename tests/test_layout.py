@@ -1,6 +1,7 @@
 """The layers of the project, and what importing it costs."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -96,6 +97,27 @@ def test_hrm_uses_only_the_kernels_declared_interface():
 )
 def test_the_scan_sees_kernel_internals(source):
     assert kernel_internals(source)
+
+
+def test_no_modules_import_each_other():
+    """Imports inside functions, and those for type checking, count too."""
+    paths = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
+    modules = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in paths
+    }
+
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from (name if name in modules else node.module for name in names)
+
+    graph = {name: set(imported(path)) & modules.keys() for name, path in modules.items()}
+    assert "flyte_jax._array" in graph["flyte_jax._ops.matmul"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_importing_flyte_jax_loads_no_heavy_extras():

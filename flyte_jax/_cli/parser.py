@@ -27,8 +27,7 @@ class Parser(argparse.ArgumentParser):
         """Returns the parser of a new command. `parse` stores the command's name as `command`."""
         if not self._commands:
             self._commands = self.add_subparsers(dest="command", required=True)
-        usage = "%(prog)s [FLAGS]"  # The flags are listed below it, and there may be dozens.
-        return self._commands.add_parser(name, help=summary, description=summary, usage=usage)
+        return self._commands.add_parser(name, help=summary, description=summary)
 
     def add_flag(
         self,

@@ -1,1 +1,1 @@
-"""From floats to flytes and back: rounding, for arrays and for pytrees."""
+"""From floats to planes and back: rounding, and the derivatives that pass around it."""

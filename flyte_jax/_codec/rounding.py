@@ -9,11 +9,10 @@ from typing import Literal
 import jax
 import numpy as np
 
-from flyte_jax._array import FlyteArray
 from flyte_jax._codec.ieee import ieee_bits
 from flyte_jax._codec.noise import Seed, noise_like
+from flyte_jax._codec.tangents import refuse_tangents
 from flyte_jax._formats import Format
-from flyte_jax._tangents import refuse_tangents
 from pallas_kernels import bits
 
 Rounding = Literal["nearest", "truncate", "stochastic"]
@@ -24,13 +23,13 @@ _NO_DERIVATIVE = (
 )
 
 
-def round_to_flyte(
+def round_to_planes(
     x: jax.Array | np.ndarray, format: Format, rounding: Rounding, seed: Seed | None
-) -> FlyteArray:
-    """`encode`, for arguments that have been checked. Only stochastic rounding has a `seed`."""
+) -> bits.Planes:
+    """Returns the planes of the floats `x` in `format`. Only stochastic rounding has a `seed`."""
     if isinstance(x, jax.Array):
         x = refuse_tangents(x, _NO_DERIVATIVE)
-    return FlyteArray(format, _round_and_cut(ieee_bits(x, format.dtype), format, rounding, seed))
+    return _round_and_cut(ieee_bits(x, format.dtype), format, rounding, seed)
 
 
 @functools.partial(jax.jit, static_argnames=("format", "rounding"))

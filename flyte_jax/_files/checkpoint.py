@@ -4,7 +4,8 @@ import collections
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Mapping
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -17,6 +18,9 @@ from flyte_jax._files.tensor_file import TensorFile, open_tensors
 
 T = TypeVar("T")
 
+_NAMES = reprlib.Repr()  # It shows the first few of a list.
+_NAMES.maxstring = 200
+
 
 @dataclasses.dataclass(frozen=True)
 class ChosenTensors:
@@ -27,12 +31,16 @@ class ChosenTensors:
       nbytes: The size of those tensors together.
       metadata: The entries of all the files that hold them.
       files: Every file of the checkpoint, whether it is read or not.
+      excluded: The number of tensors that the filter left out.
+      skipped: A sentence for each other kind of tensor that is left out.
     """
 
     shards: Mapping[str, PathLike]
     nbytes: int
     metadata: dict[str, str]
     files: frozenset[PathLike]
+    excluded: int
+    skipped: Sequence[str]
 
     def map(self, function: Callable[[TensorFile, str], T]) -> dict[str, T]:
         """Returns `function(file, name)` for each tensor, and shows a progress bar."""
@@ -54,34 +62,56 @@ def open_checkpoint(path: PathLike, filter: Filter) -> ChosenTensors:
       filter: Which tensors to take. A shard that holds none of them need not exist.
     """
     path = hugging_face.find_weights(path)
-    listed: Mapping[str, PathLike]
     if hugging_face.is_index(path):
-        listed = hugging_face.read_index(path)
-    else:
-        with open_tensors(path) as file:
-            _check_ordinary(file)
-            listed = dict.fromkeys(file.sizes, path)
-            if not listed:
-                return ChosenTensors({}, 0, file.metadata, frozenset([path]))
+        return _open_shards(path, filter)
+    with open_tensors(path) as file:
+        _check_ordinary(file)
+        names = sorted(filter.select(file.sizes)) if file.sizes else []
+        nbytes, excluded = sum(file.sizes[name] for name in names), len(file.sizes) - len(names)
+    skipped = [note] if (note := hugging_face.other_shards(path)) else []
+    shards = dict.fromkeys(names, path)
+    return ChosenTensors(shards, nbytes, file.metadata, frozenset([path]), excluded, skipped)
 
-    shards = {name: listed[name] for name in sorted(filter.select(listed))}
-    names_in = collections.defaultdict(list)
-    for name, shard in shards.items():
-        names_in[shard].append(name)
-    nbytes = 0
+
+def _open_shards(index: PathLike, filter: Filter) -> ChosenTensors:
+    listed = hugging_face.read_index(index)
+    chosen = sorted(filter.select(listed))
+    sizes: dict[PathLike, Mapping[str, int]] = {}
     metadata: dict[str, str] = {}
-    for shard, names in names_in.items():
+    for name in chosen:
+        if (shard := listed[name]) in sizes:
+            continue
         if not os.path.exists(shard):
             raise FileNotFoundError(
-                f"The shard {shard} is missing. {path} lists it for tensor {names[0]!r}. Copy or "
+                f"The shard {shard} is missing. {index} lists it for tensor {name!r}. Copy or "
                 "download it."
             )
         with open_tensors(shard) as file:
             _check_ordinary(file)
-            _check_agreement(file, names, path, listed)
-            nbytes += sum(file.sizes[name] for name in names)
-            metadata |= file.metadata
-    return ChosenTensors(shards, nbytes, metadata, frozenset([path, *listed.values()]))
+            sizes[shard], metadata = file.sizes, metadata | file.metadata
+
+    held = {name: shard for shard, own in sizes.items() for name in own}
+    absent = [name for name in chosen if name not in sizes[listed[name]]]
+    for name in absent:
+        # Of tied tensors, only one is saved. Anything more is a sign of two checkpoints.
+        own = sizes[listed[name]]
+        if name in held or (own and not any(listed.get(x) == listed[name] for x in own)):
+            raise ValueError(
+                f"{listed[name]} lacks tensor {name!r}, but {index} lists it there. They are of "
+                "different checkpoints. Copy or download both again."
+            )
+    skipped = [
+        f"Left out {len(names)} tensor{'s' * (len(names) > 1)} {reason}: {_NAMES.repr(names)}."
+        for names, reason in [
+            (absent, f"that {index} lists but no shard holds, as happens with tied weights"),
+            (sorted(held.keys() - listed), f"that a shard holds but {index} does not list"),
+        ]
+        if names
+    ]
+    shards = {name: listed[name] for name in chosen if name not in absent}
+    nbytes = sum(sizes[shard][name] for name, shard in shards.items())
+    files = frozenset([index, *listed.values()])
+    return ChosenTensors(shards, nbytes, metadata, files, len(listed) - len(chosen), skipped)
 
 
 def is_ordinary(path: PathLike) -> bool:
@@ -100,13 +130,3 @@ def progress_bar(nbytes: int) -> Any:
 def _check_ordinary(file: TensorFile) -> None:
     if holds_tree(file):
         raise ValueError(f"{file.path} is a flyte-jax file already. Run `restore` on it first.")
-
-
-def _check_agreement(
-    shard: TensorFile, names: list[str], index: PathLike, listed: Mapping[str, PathLike]
-) -> None:
-    remedy = "They are of different checkpoints. Copy or download both again."
-    if absent := [name for name in names if name not in shard.sizes]:
-        raise ValueError(f"{shard.path} lacks tensor {absent[0]!r}, but {index} lists it. {remedy}")
-    if extra := [name for name in shard.sizes if name not in listed]:
-        raise ValueError(f"{shard.path} has tensor {extra[0]!r}, but {index} lacks it. {remedy}")

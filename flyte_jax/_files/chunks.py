@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from flyte_jax._array import FlyteArray
-from flyte_jax._codec.arrays import encode
 from flyte_jax._codec.host import decode_on_host
 from flyte_jax._files.tensor_file import TensorFile
 from flyte_jax._formats import Format
+from flyte_jax._ops.encoding import encode
 
 _CHUNK = 2**16
 
@@ -32,11 +32,16 @@ class TensorSummary:
     overflows: bool = False  # Left as it was, because a finite value would become infinite.
 
 
-def round_tensor(file: TensorFile, name: str, format: Format) -> tuple[TensorSummary, Leaf]:
-    """Reads a tensor, as a flyte if it holds floats that are wider than `format` and fit in it."""
+def round_tensor(
+    file: TensorFile, name: str, format: Format, widen: bool = False
+) -> tuple[TensorSummary, Leaf]:
+    """Reads a tensor, as a flyte if it holds floats that are wider than `format` and fit in it.
+
+    With `widen`, narrower floats of at least 16 bits become flytes too. A scalar never does.
+    """
     dtype, shape = file.spec(name)
     row = TensorSummary(name, shape, dtype, dtype)
-    if not _is_wider(dtype, format):
+    if not (shape and _is_encoded(dtype, format, widen)):
         return row, file.read(name)
     if rounded := _round(functools.partial(file.read_part, name), shape, format):
         return dataclasses.replace(row, stored_as=format, errors=rounded[1]), rounded[0]
@@ -44,8 +49,12 @@ def round_tensor(file: TensorFile, name: str, format: Format) -> tuple[TensorSum
 
 
 def round_leaf(leaf: Leaf, format: Format) -> Leaf:
-    """`round_tensor`, for a flyte or an array that is in memory."""
-    if not _is_wider(leaf.format if isinstance(leaf, FlyteArray) else leaf.dtype, format):
+    """`round_tensor` with `widen`, for an array in memory. A flyte is only ever narrowed."""
+    if isinstance(leaf, FlyteArray):
+        is_encoded = leaf.format.itemsize > format.itemsize
+    else:
+        is_encoded = leaf.ndim > 0 and _is_encoded(leaf.dtype, format, widen=True)
+    if not is_encoded:
         return leaf
     rounded = _round(functools.partial(_part, leaf), leaf.shape, format)
     return rounded[0] if rounded else leaf
@@ -58,9 +67,8 @@ def decode(w: FlyteArray, dtype: np.dtype) -> np.ndarray:
     return values.reshape(w.shape)
 
 
-def _is_wider(stored: Format | np.dtype, format: Format) -> bool:
-    is_float = isinstance(stored, Format) or jnp.issubdtype(stored, jnp.floating)
-    return is_float and stored.itemsize > format.itemsize
+def _is_encoded(dtype: np.dtype, format: Format, widen: bool) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > (1 if widen else format.itemsize)
 
 
 def _round(

@@ -16,7 +16,7 @@ import numpy as np
 from flyte_jax._array import FlyteArray
 from flyte_jax._files import chunks, hugging_face
 from flyte_jax._files.atomic import PathLike, check_writable
-from flyte_jax._files.checkpoint import is_ordinary, open_checkpoint, progress_bar
+from flyte_jax._files.checkpoint import ChosenTensors, progress_bar
 from flyte_jax._files.chunks import Leaf, TensorSummary, round_tensor
 from flyte_jax._files.names import Filter, named_leaves
 from flyte_jax._files.storage import METADATA_KEY, TreeReader, TreeWriter
@@ -29,12 +29,10 @@ Arrays = list[tuple[str, Callable[[], Any]]]  # Each array's name, and the funct
 
 
 def convert(
-    source: PathLike, target: PathLike, format: Format, filter: Filter, overwrite: bool
+    checkpoint: ChosenTensors, target: PathLike, format: Format, overwrite: bool
 ) -> list[TensorSummary]:
-    """Writes the checkpoint `source` to `target` as flytes, and returns a row for each tensor."""
-    checkpoint = open_checkpoint(source, filter)
-    _check_target(checkpoint.files, target, overwrite)
-    with stream_tensors(target) as output:
+    """Writes `checkpoint` to `target` as flytes, and returns a row for each tensor."""
+    with stream_tensors(target, _may_replace(checkpoint.files, target, overwrite)) as output:
         writer, nodes = TreeWriter(output.add), {}
 
         def write(file: TensorFile, name: str) -> TensorSummary:
@@ -57,8 +55,8 @@ def convert(
 
 def restore(source: PathLike, target: PathLike, overwrite: bool) -> list[TensorSummary]:
     """Writes the flytes of `source` to `target` as floats, and returns a row for each tensor."""
-    _check_target([source], target, overwrite)
-    with open_tensors(source) as file, stream_tensors(target) as output:
+    overwrite = _may_replace([source], target, overwrite)
+    with open_tensors(source) as file, stream_tensors(target, overwrite) as output:
         reader = TreeReader(file)
         arrays, scalars = _split(reader)
         metadata = _origin(reader)[0] | {name: _as_text(value) for name, value in scalars}
@@ -79,22 +77,19 @@ def restore(source: PathLike, target: PathLike, overwrite: bool) -> list[TensorS
         return _read_all(file, reader, arrays, write)
 
 
-def inspect(source: PathLike, format: Format, filter: Filter) -> tuple[list[TensorSummary], bool]:
-    """Verifies a file of flytes. For an ordinary checkpoint, says what `convert` would make of it.
+def forecast(checkpoint: ChosenTensors, format: Format) -> list[TensorSummary]:
+    """Returns the rows that `convert` would return, and writes nothing."""
+    return list(checkpoint.map(lambda file, name: round_tensor(file, name, format)[0]).values())
 
-    Returns:
-      The rows, and whether they are such a forecast.
-    """
-    if is_ordinary(source):
-        checkpoint = open_checkpoint(source, filter)
-        rows = checkpoint.map(lambda file, name: round_tensor(file, name, format)[0])
-        return list(rows.values()), True
+
+def verify(source: PathLike, filter: Filter) -> list[TensorSummary]:
+    """Checks the checksums of a file of flytes, and returns a row for each tensor."""
     with open_tensors(hugging_face.find_weights(source)) as file:
         reader = TreeReader(file)
         arrays, _ = _split(reader)
         chosen = filter.select(dict(arrays))
         arrays = [(name, read) for name, read in arrays if name in chosen]
-        return _read_all(file, reader, arrays, lambda row, leaf: None), False
+        return _read_all(file, reader, arrays, lambda row, leaf: None)
 
 
 def _read_all(
@@ -149,7 +144,8 @@ def _as_text(scalar: Any) -> str:
     return scalar if isinstance(scalar, str) else json.dumps(scalar)
 
 
-def _check_target(sources: Iterable[PathLike], target: PathLike, overwrite: bool) -> None:
+def _may_replace(sources: Iterable[PathLike], target: PathLike, overwrite: bool) -> bool:
+    """Checks `target`, and says whether it may be replaced. An empty file, as from mktemp, may."""
     for source in filter(os.path.exists, sources):
         if os.path.exists(target) and os.path.samefile(source, target):
             raise ValueError(
@@ -159,6 +155,7 @@ def _check_target(sources: Iterable[PathLike], target: PathLike, overwrite: bool
     # `convert model-*.safetensors` would otherwise write the first of two shards over the second.
     if not overwrite and os.path.exists(target) and os.path.getsize(target):
         raise FileExistsError(f"{target} exists. Choose another name, or pass --overwrite.")
+    return overwrite or os.path.exists(target)
 
 
 def _check_names(names: list[str], reserved: str) -> None:

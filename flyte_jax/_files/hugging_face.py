@@ -1,5 +1,6 @@
 """A Hugging Face folder: which file holds its weights, and the index of its shards."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,16 +8,17 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
-from flyte_jax._files import lookalikes
 from flyte_jax._files.atomic import PathLike
+from flyte_jax._files.excerpt import excerpt
 
 _MAX_INDEX_BYTES = 100_000_000  # As for a safetensors header.
-_SHARD = re.compile(r"-\d+-of-\d+\.safetensors$")
+_SHARD = re.compile(r"-\d+-of-(\d+)(\.\w+)?\.safetensors$")
 # The first of these that a folder has decides. The first two are in the order of transformers.
 _WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
     "[!.]*.safetensors.index.json",
+    "[!.]*.safetensors.index.*.json",  # The index of a variant, such as "fp32".
     "[!.]*.safetensors",
 )
 
@@ -45,12 +47,26 @@ def find_weights(path: PathLike) -> PathLike:
 
 
 def is_index(path: PathLike) -> bool:
-    """Whether a file is named as an index. A safetensors file may have any name, even that one."""
-    if Path(path).suffix.lower() != ".json" or not os.path.isfile(path):
-        return False
-    with open(path, "rb") as stream:
-        start = stream.read(9)
-    return start[4:] != b"\0\0\0\0{"  # The top of a header's length, and its first character.
+    return Path(path).suffix.lower() == ".json" and os.path.isfile(path)
+
+
+def other_shards(path: PathLike) -> str | None:
+    """If the file `path` is one shard of several, returns a sentence on what the others hold."""
+    shard = Path(path)
+    for index in sorted(shard.parent.glob("[!.]*.safetensors.index*.json")):
+        with contextlib.suppress(OSError, ValueError):  # The caller did not ask for this index.
+            holders = list(read_index(index).values())
+            if shard in holders and (count := len(holders) - holders.count(shard)):
+                return (
+                    f"Left out {count} of {len(holders)} tensors, which are in other shards than "
+                    f"{shard.name}. To read them all, name {index}."
+                )
+    if (match := _SHARD.search(shard.name)) and int(match[1]) > 1:
+        return (
+            f"Left out the tensors of the other shards: {shard.name} is one of {int(match[1])}. To "
+            "read them all, name their index or its folder."
+        )
+    return None
 
 
 def read_index(path: PathLike) -> dict[str, Path]:
@@ -74,10 +90,7 @@ def _read_json(path: PathLike) -> Any:
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
-        problem = lookalikes.identify(content) or (
-            f"not valid JSON ({error}). Copy or download it again."
-        )
-        raise ValueError(f"{path} is {problem}") from None
+        raise ValueError(f"{path} is not valid JSON ({error}). {excerpt(path)}") from None
 
 
 def _shard_path(index: PathLike, tensor: str, shard: Any) -> Path:

@@ -1,12 +1,16 @@
 """`load`: a saved tree, or an ordinary checkpoint as flytes."""
 
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from flyte_jax import _nnx
+from flyte_jax._array import is_flyte
+from flyte_jax._files.structure import is_function
 from flyte_jax._files import hugging_face
 from flyte_jax._files.atomic import PathLike
 from flyte_jax._files.checkpoint import is_ordinary, open_checkpoint
@@ -22,6 +26,8 @@ def load(
     format: Format | str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
+    *,
+    like: Any = None,
 ) -> Any:
     """Returns the tree that `save` wrote, or with a `format` an ordinary checkpoint's tensors too.
 
@@ -31,19 +37,26 @@ def load(
     Args:
       path: A file from `save` or `flyte-jax convert`. With a `format`, also an ordinary safetensors
         file, an index of shards, or a Hugging Face folder. Those give a flat dictionary.
-      format: A format, or its name, to which wider floats are rounded as they are read. A tensor in
-        which a finite value would round to infinity stays as it is.
+      format: A format, or its name, in which floats of 16 bits or more come back. Scalars stay as
+        they are, and so does a tensor in which a finite value would round to infinity.
       include: A shell pattern, or several. Only the tensors whose names match one are read. In a
         saved tree, a name is the keys joined with dots.
       exclude: Patterns of tensors that are not read. Such a tensor is absent from a dictionary, and
         None in a list or tuple.
+      like: A pytree whose structure the result takes, such as a fresh training state or the result
+        of `jax.eval_shape`. Its leaves must have the names and shapes of those that are read.
+        Types and formats are the file's.
 
     Raises:
-      ValueError: A file is truncated, corrupt, of another kind or of a newer version, or a pattern
-        matches no tensor.
+      ValueError: A file is truncated, corrupt, of another kind or of a newer version, a pattern
+        matches no tensor, or `like` does not fit.
       FileNotFoundError: The file, or a shard, is missing.
     """
-    filter = Filter(include, exclude)
+    tree = _load(path, format, Filter(include, exclude))
+    return tree if like is None else _restructured(tree, like, path)
+
+
+def _load(path: PathLike, format: Format | str | None, filter: Filter) -> Any:
     if format is None:
         if os.path.isdir(path):
             raise ValueError(
@@ -55,7 +68,37 @@ def load(
     if not is_ordinary(path):
         return _load_tree(hugging_face.find_weights(path), filter, rounded_to)
     checkpoint = open_checkpoint(path, filter)
-    return checkpoint.map(lambda file, name: _to_device(round_tensor(file, name, rounded_to)[1]))
+    for sentence in checkpoint.skipped:
+        warnings.warn(sentence, stacklevel=3)
+    return checkpoint.map(
+        lambda file, name: _to_device(round_tensor(file, name, rounded_to, widen=True)[1])
+    )
+
+
+def _restructured(tree: Any, like: Any, path: PathLike) -> Any:
+    """Returns the leaves of `tree` in the containers of `like`, matched by their dotted names."""
+    stored, wanted = named_leaves(tree, is_flyte), named_leaves(like, is_flyte)
+    found = dict(stored)
+    remedy = "Pass a `like` with the structure of the tree that was saved."
+    if len(found) < len(stored):
+        raise ValueError(f"Two leaves of {path} have the same dotted name. Load it without `like`.")
+
+    def take(name: str, model: Any) -> Any:
+        if is_function(model):
+            return model
+        if name not in found:
+            raise ValueError(f"`like` has the leaf {name!r}, but {path} does not. {remedy}")
+        leaf = found.pop(name)
+        if (shape := getattr(leaf, "shape", ())) != (expected := getattr(model, "shape", ())):
+            raise ValueError(
+                f"{name!r} has shape {shape} in {path}, but {expected} in `like`. {remedy}"
+            )
+        return leaf
+
+    leaves = [take(name, model) for name, model in wanted]
+    if found:
+        raise ValueError(f"{path} has the leaf {min(found)!r}, but `like` does not. {remedy}")
+    return _nnx.shared_like(jax.tree.unflatten(jax.tree.structure(like, is_flyte), leaves), like)
 
 
 def _load_tree(path: PathLike, filter: Filter, format: Format | None) -> Any:

@@ -1,4 +1,4 @@
-"""A tree as tensors and a manifest, written and read. docs/files.md specifies the layout."""
+"""A tree as tensors and a manifest, written and read. docs/reference/files.md has the layout."""
 
 import functools
 import json
@@ -39,9 +39,9 @@ def save(path: PathLike, tree: Any) -> None:
 
     Args:
       path: The file to create or replace.
-      tree: Dictionaries (with str or int keys), lists and tuples, of flytes, JAX or NumPy arrays,
-        PRNG keys, bool, int, float, str and None. For other pytrees, such as an optax state, save
-        `jax.tree.leaves(tree)`.
+      tree: A pytree of flytes, JAX or NumPy arrays, PRNG keys, bool, int, float, str and None. A
+        dictionary's keys are all str or all int. Containers other than dict, list and tuple, such
+        as an optax state, load as dictionaries unless `fj.load` is given `like`.
     """
     tensors: dict[str, np.ndarray] = {}
     writer = TreeWriter(tensors.__setitem__)
@@ -177,9 +177,8 @@ def _leaf_to_json(store: Callable[[str, np.ndarray], None], leaf: Any, keys: Key
     if isinstance(leaf, jax.Array | np.ndarray | np.generic) and not np.ma.isMaskedArray(leaf):
         return {"array": add(leaf)}
     raise TypeError(
-        f"Cannot save {place(keys)}, of type {type(leaf).__name__}: it would not load as the same "
-        "type. Use a plain dict, list, tuple or array. For any other pytree, such as an optax "
-        "state, save jax.tree.leaves(state) and rebuild it with jax.tree.unflatten."
+        f"Cannot save {place(keys)}, of type {type(leaf).__name__}: it is neither an array nor "
+        "a pytree. Use a plain dict, list, tuple or array, or register the class as a pytree."
     )
 
 

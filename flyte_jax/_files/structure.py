@@ -1,7 +1,8 @@
 """A tree's containers and Python scalars as JSON, and back. The caller deals with its arrays.
 
-Types are matched exactly. A subclass, such as a named tuple, could only come back by importing what
-the file names, and a file must never choose the code that runs.
+Only dictionaries, lists and tuples keep their types. Any other pytree, such as a named tuple, is
+stored as a dictionary of its children. It could only come back by importing what the file names,
+and a file must never choose the code that runs.
 """
 
 import json
@@ -9,6 +10,10 @@ import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
+
+from flyte_jax._array import is_flyte
+from flyte_jax._files.names import dotted_name
 from flyte_jax._files.tensor_file import CorruptError
 
 Keys = tuple[str | int, ...]
@@ -41,7 +46,23 @@ def to_json(tree: Any, leaf_to_json: Callable[[Any, Keys], Any], keys: Keys = ()
                 "all str or all int."
             )
         return {"dict": [[_text(key, keys), child(key)] for key in tree]}
-    return leaf_to_json(tree, keys)
+    if is_flyte(tree) or jax.tree_util.all_leaves([tree]):
+        return leaf_to_json(tree, keys)
+    return to_json(_children(tree, keys), leaf_to_json, keys)
+
+
+def is_function(leaf: Any) -> bool:
+    """Says whether a leaf is code, such as the activation of an Equinox layer."""
+    return callable(leaf) and jax.tree_util.all_leaves([leaf])
+
+
+def _children(node: Any, keys: Keys) -> dict[str, Any]:
+    """Returns the children of a pytree by name. Its functions are left for `like` to supply."""
+    items = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    children = {dotted_name(path): None if is_function(x) else x for path, x in items}
+    if len(children) < len(items):
+        raise ValueError(f"Cannot save {place(keys)}: two of its keys print alike. Rename one.")
+    return children
 
 
 def from_json(node: Any, leaf_from_json: Callable[[Any], Any], depth: int = 0) -> Any:

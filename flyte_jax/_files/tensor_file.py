@@ -14,8 +14,9 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from flyte_jax._files import atomic, lookalikes
+from flyte_jax._files import atomic
 from flyte_jax._files.atomic import PathLike
+from flyte_jax._files.excerpt import excerpt
 
 MAX_HEADER_BYTES = 100_000_000  # The library enforces it, but does not name it in its errors.
 _FETCH_AGAIN = "Copy or download it again."
@@ -94,7 +95,7 @@ def open_tensors(path: PathLike) -> Iterator[TensorFile]:
             with safetensors.safe_open(path, "numpy", backend="pread") as handle:
                 yield TensorFile(path, stream, handle)
         except SafetensorError as error:
-            raise ValueError(f"{path} {_diagnose(stream, error)}") from None
+            raise ValueError(_refusal(path, error)) from None
         except CorruptError as error:
             raise ValueError(f"{path} is corrupt: {error}. {_FETCH_AGAIN}") from None
 
@@ -122,36 +123,8 @@ def _check_regular(path: PathLike) -> None:
         raise ValueError(f"{path} is a folder, a pipe or a device. Name a .safetensors file.")
 
 
-def _diagnose(stream: BinaryIO, error: SafetensorError) -> str:
-    """Says why the library refused a file, as the rest of a sentence that starts with its name."""
-    size = stream.seek(0, os.SEEK_END)
-    stream.seek(0)
-    start = stream.read(lookalikes.SNIFF_BYTES)
-    header_bytes = int.from_bytes(start[:8], "little")
-
-    if size > 8 and start[8:9] != b"{":  # The header follows its length.
-        return f"is not a safetensors file. It {_describe(start)}"
-    if size > 8 and header_bytes > MAX_HEADER_BYTES:
-        return (
-            f"is corrupt: it claims a header of {header_bytes:,} bytes, but the limit is "
-            f"{MAX_HEADER_BYTES:,}. {_FETCH_AGAIN}"
-        )
-    if size < 8 + header_bytes:
-        return f"is truncated: it ends inside its header, after {size:,} bytes. {_FETCH_AGAIN}"
-    if "not fully covered" in str(error):
-        return (
-            f"is truncated or has extra bytes: its size, {size:,} bytes, is not what its header "
-            f"says. {_FETCH_AGAIN}"
-        )
-    return f"is corrupt ({error}). {_FETCH_AGAIN}"
-
-
-def _describe(start: bytes) -> str:
-    archive = "a zip archive, such as a PyTorch or .npz file. Export it as safetensors."
-    if lookalike := lookalikes.identify(start, archive=archive):
-        return f"is {lookalike}"
-    if start.startswith(b"{"):
-        return (
-            "looks like JSON. An index of shards has a name that ends in .json, and needs a format."
-        )
-    return f"starts with {start[:9]!r}. Unpack it, or export it as safetensors."
+def _refusal(path: PathLike, error: SafetensorError) -> str:
+    return (
+        f"{path} is truncated, corrupt or not a safetensors file ({error}). {excerpt(path)} "
+        "Export weights of any other kind as safetensors."
+    )

@@ -3,12 +3,10 @@
 That matters in a gradient, where JAX returns the weights from the forward branch as residuals.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +14,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from flyte_jax._lift.equations import opened
+from flyte_jax._lift.interpreter import Interpreter
 from flyte_jax._ops.view import View
-
-if TYPE_CHECKING:
-    from flyte_jax._lift.interpreter import Interpreter
 
 
 def _cond(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -> list[View]:

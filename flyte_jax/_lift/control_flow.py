@@ -3,13 +3,11 @@
 Each is rebuilt with JAX's public function for it, to which a view is one more pytree.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +15,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from flyte_jax._lift.equations import opened, types
-from flyte_jax._ops.product import product_p
+from flyte_jax._lift.interpreter import Interpreter
 from flyte_jax._ops.view import View
-
-if TYPE_CHECKING:
-    from flyte_jax._lift.interpreter import Interpreter
+from flyte_jax._product.primitive import product_p
 
 _CARRIED = "a loop carries it"
 

@@ -4,11 +4,9 @@ The new function's body is the old one's, lifted. Its derivative is that of the 
 too, so JAX itself applies the user's rule, and the products in that rule read the flytes.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
@@ -16,10 +14,8 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from flyte_jax._lift.equations import bind
+from flyte_jax._lift.interpreter import Interpreter
 from flyte_jax._ops.view import View
-
-if TYPE_CHECKING:
-    from flyte_jax._lift.interpreter import Interpreter
 
 _RETURNED = "a function with a custom derivative returns it"
 

@@ -1,31 +1,31 @@
-"""Evaluates a jaxpr that was traced on floats, on views that may hold flytes.
-
-An equation goes to the rule for its primitive. Without one it runs as it is, on decoded operands.
-So a primitive that this package has never seen is slower than it could be, but never wrong.
-"""
+"""Evaluates a jaxpr that was traced on floats, on views that may hold flytes."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal
 
-from flyte_jax._lift import branches, control_flow, custom_derivatives, moves, products
 from flyte_jax._lift.equations import Readers, bind, context_of, last_readers, opened
 from flyte_jax._lift.report import Recorder
 from flyte_jax._ops.view import View
 from pallas_kernels.gemm.problem import Precision
 
-# Each takes the interpreter, the equation and its operands, and returns the results.
-_RULES_WITH_BODIES = branches.RULES | control_flow.RULES | custom_derivatives.RULES
-_RULES: dict[str, Any] = _RULES_WITH_BODIES | moves.RULES | products.RULES
+Apply = Callable[["Interpreter", JaxprEqn, list[View], Readers], list[View]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """`precision` is that of the products. Only `explain_lift` has a `recorder`."""
+    """What evaluates a jaxpr. A rule calls it again for the body of its equation.
 
+    Attributes:
+      apply: Returns the results of one equation.
+      precision: The precision of the products.
+      recorder: Collects the report of `explain_lift`. Otherwise it is None.
+    """
+
+    apply: Apply
     precision: Precision
     recorder: Recorder | None = None
 
@@ -44,7 +44,7 @@ class Interpreter:
 
         for equation in jaxpr.eqns:
             with context_of(equation):
-                results = self._apply(equation, list(map(read, equation.invars)), readers)
+                results = self.apply(self, equation, list(map(read, equation.invars)), readers)
             values.update(zip(equation.outvars, results, strict=True))
             for atom in equation.invars:  # Outside `jit`, this frees the memory.
                 if not isinstance(atom, Literal) and readers[atom] is equation:
@@ -63,19 +63,3 @@ class Interpreter:
         """Runs `equation` as it is."""
         arrays = self.decode(operands, reason or f"{equation.primitive.name} reads it")
         return list(map(View, bind(equation, arrays)))
-
-    def _apply(self, equation: JaxprEqn, operands: list[View], readers: Readers) -> list[View]:
-        name = equation.primitive.name
-        if name == "dot_general":
-            return products.dot_general(self, equation, operands, readers)
-        has_flytes = any(view.is_flyte for view in operands)
-        if name in _RULES and (has_flytes or name == "transpose" or _has_products(equation)):
-            return _RULES[name](self, equation, operands)
-        return self.run_decoded(equation, operands)
-
-
-def _has_products(equation: JaxprEqn) -> bool:
-    if equation.primitive.name not in _RULES_WITH_BODIES:
-        return equation.primitive.name in ("dot_general", *products.RULES)
-    bodies = jaxprs_in_params(equation.params)
-    return any(_has_products(inner) for body in bodies for inner in body.eqns)

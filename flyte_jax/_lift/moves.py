@@ -1,13 +1,11 @@
 """The rules for equations that only move elements: a flyte's planes move, and it stays a flyte."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +16,11 @@ from jax.extend.core import JaxprEqn
 from flyte_jax._array import FlyteArray
 from flyte_jax._formats import Format
 from flyte_jax._lift.equations import bind, types
+from flyte_jax._lift.interpreter import Interpreter
 from flyte_jax._ops.contraction import reshape
 from flyte_jax._ops.view import View
 from pallas_kernels import hardware
 from pallas_kernels.bits import bitcast
-
-if TYPE_CHECKING:
-    from flyte_jax._lift.interpreter import Interpreter
 
 _Bind = Callable[[JaxprEqn, Sequence[Any]], list[jax.Array]]
 

@@ -1,23 +1,22 @@
 """The rules for products: which go to `matmul`, and at what precision."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from flyte_jax._array import as_matrix
 from flyte_jax._lift.equations import Readers, types
-from flyte_jax._ops import contraction, sharding
-from flyte_jax._ops.matmul import as_factor, explain_request, run_request
-from flyte_jax._ops.product import Factor, product_p
+from flyte_jax._lift.interpreter import Interpreter
+from flyte_jax._ops import contraction
 from flyte_jax._ops.view import View
+from flyte_jax._product import sharding
+from flyte_jax._product.operands import explain, multiply
+from flyte_jax._product.primitive import product_p
+from pallas_kernels.gemm.problem import Matrix
 from pallas_kernels.gemm.request import Explanation
-
-if TYPE_CHECKING:
-    from flyte_jax._lift.interpreter import Interpreter
 
 _COPIED = "a product needs its axes in another order"
 
@@ -91,26 +90,26 @@ def _flyte_matmul(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -
     """The function called `fj.matmul` itself, on what it saw as floats. Its options hold."""
     traced, request = equation.params["tree"].unflatten(operands), equation.params["request"]
     (result,) = types(equation.outvars)
-    a, b = (_as_stored(lift, factor) for factor in traced)
+    a, b = (_as_stored(lift, matrix) for matrix in traced)
     if lift.recorder:
-        views = [factor.matrix.planes[0] for factor in traced]
-        explanation = explain_request(a, b, result.dtype, request)
+        views = [matrix.planes[0] for matrix in traced]
+        explanation = explain(a, b, result.dtype, request)
         lift.recorder.multiplied(equation, views, request.precision, explanation)
-    out = run_request(a, b, result.dtype, request)
+    out = multiply(a, b, result.dtype, request)
     return [View(sharding.place(out, result.sharding.mesh, result.sharding.spec))]
 
 
-def _as_stored(lift: Interpreter, traced: Any) -> Factor:
-    """Returns the factor for one whose leaves are views."""
-    if traced.matrix.is_flyte:
+def _as_stored(lift: Interpreter, traced: Any) -> Matrix:
+    """Returns the matrix for one whose leaves are views."""
+    if traced.is_flyte:
         return jax.tree.map(View.array, traced, is_leaf=lambda x: isinstance(x, View))
-    (view,) = traced.matrix.planes
+    (view,) = traced.planes
     if view.order not in ((), (1, 0)):
         if lift.recorder:
             lift.recorder.copied([view], _COPIED)
         view = view.materialised()
-    factor = as_factor(view.stored, "an operand")
-    return factor.mT if traced.matrix.transposed != bool(view.order) else factor
+    matrix = as_matrix(view.stored, "an operand")
+    return matrix.mT if traced.transposed != bool(view.order) else matrix
 
 
 RULES = {product_p.name: _flyte_matmul}

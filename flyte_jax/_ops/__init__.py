@@ -1,1 +1,1 @@
-"""Products of flytes and ordinary floats, with their derivatives and shards."""
+"""The public functions on flytes: encoding, joining and multiplying."""

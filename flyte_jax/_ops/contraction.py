@@ -16,13 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flyte_jax._array import is_flyte
-from flyte_jax._ops import sharding
-from flyte_jax._ops.matmul import as_factor, explain, matmul
-from flyte_jax._ops.product import Factor
+from flyte_jax._array import as_matrix, is_flyte
 from flyte_jax._ops.view import View
-from pallas_kernels.gemm.problem import Precision
-from pallas_kernels.gemm.request import Explanation
+from flyte_jax._product import sharding
+from flyte_jax._product.operands import explain, multiply
+from pallas_kernels.gemm.problem import Matrix, Precision
+from pallas_kernels.gemm.request import Explanation, Request
 
 Labels = tuple[int, ...]
 
@@ -66,9 +65,9 @@ class Contraction:
         return View(_run(self, a.stored, b.stored)).transpose(np.argsort(kept).tolist())
 
     def explain(self, a: View, b: View) -> Explanation:
-        factors, options = _matmul_arguments(self, a.stored, b.stored)
-        explanation = explain(*factors, **options)
-        if options["implementation"] is None:
+        x, y, out_dtype, request = _matmul_arguments(self, a.stored, b.stored)
+        explanation = explain(x, y, out_dtype, request)
+        if request.implementation is None:
             return explanation
         reason = "XLA runs because it reads a matrix-vector product's operands in any order."
         return dataclasses.replace(explanation, reason=reason)
@@ -160,34 +159,32 @@ def _side(
 @functools.partial(jax.jit, static_argnums=0)
 def _run(contraction: Contraction, a: Any, b: Any) -> jax.Array:
     labels, result = contraction.labels, contraction.result
-    factors, options = _matmul_arguments(contraction, a, b)
     names = [result.sharding.spec.partitions[i] if i < result.ndim else None for i in labels]
     shape = [contraction.sizes[label] for label in labels]
-    out = reshape(matmul(*factors, **options), shape, result.sharding.mesh, names)
+    out = multiply(*_matmul_arguments(contraction, a, b))
+    out = reshape(out, shape, result.sharding.mesh, names)
     if summed := [axis for axis, label in enumerate(labels) if label >= result.ndim]:
         out = out.sum(summed)
     return out.astype(result.dtype)
 
 
-def _matmul_arguments(contraction: Contraction, a: Any, b: Any) -> tuple[list[Any], dict[str, Any]]:
+def _matmul_arguments(
+    contraction: Contraction, a: Any, b: Any
+) -> tuple[Matrix, Matrix, Any, Request]:
     dtype = contraction.result.dtype
     if dtype == jnp.float64 and dtype not in (a.dtype, b.dtype):
         # `matmul` sums in the type of the wider operand.
         a, b = (a, b.astype(dtype)) if is_flyte(a) else (a.astype(dtype), b)
-    factors = [_matrices(x, side) for x, side in zip((a, b), contraction.sides, strict=True)]
-    factors = factors[::-1] if contraction.swapped else factors
+    x, y = map(_matrices, (a, b), contraction.sides)
+    x, y = (y, x) if contraction.swapped else (x, y)
     has_partial_sums = max(contraction.labels, default=-1) >= contraction.result.ndim
     # One token's attention reads its cache once. XLA fuses the transposition into that reading.
-    is_vector = 1 in (factors[0].matrix.shape[-2], factors[1].matrix.shape[-1])
-    larger = contraction.sides[b.size > a.size]
-    return factors, {
-        "precision": contraction.precision,
-        "out_dtype": None if has_partial_sums else dtype,
-        "implementation": "xla" if is_vector and larger.is_copied else None,
-    }
+    is_fused = 1 in (x.shape[-2], y.shape[-1]) and contraction.sides[b.size > a.size].is_copied
+    request = Request(contraction.precision, "xla" if is_fused else None)
+    return x, y, None if has_partial_sums else dtype, request
 
 
-def _matrices(x: Any, side: MatrixLayout) -> Factor:
+def _matrices(x: Any, side: MatrixLayout) -> Matrix:
     def merge(leaf: jax.Array) -> jax.Array:
         placement = jax.typeof(leaf).sharding
         names = [(e,) if isinstance(e, str) else e or () for e in placement.spec.partitions]
@@ -195,8 +192,8 @@ def _matrices(x: Any, side: MatrixLayout) -> Factor:
         merged = [sum((names[axis] for axis in group), ()) or None for group in side.groups]
         return reshape(lax.transpose(leaf, sum(side.groups, ())), shape, placement.mesh, merged)
 
-    factor = as_factor(jax.tree.map(merge, x), "an operand")
-    return factor.mT if side.transposed else factor
+    matrix = as_matrix(jax.tree.map(merge, x), "an operand")
+    return matrix.mT if side.transposed else matrix
 
 
 def reshape(x: jax.Array, shape: Sequence[int], mesh: Any, names: Sequence[Any]) -> jax.Array:

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from flyte_jax._array import FlyteArray, is_flyte
+from flyte_jax._array import FlyteArray, as_matrix, is_flyte
 from flyte_jax._ops import contraction
-from flyte_jax._ops.matmul import as_factor
 from flyte_jax._ops.view import View
 from pallas_kernels.gemm.problem import Precision
 
@@ -54,8 +53,8 @@ def dot_general(
 
 def checked_operand(x: FlyteArray | ArrayLike, name: str) -> FlyteArray | jax.Array:
     """Returns `x` as a flyte or a JAX array, or raises if `matmul` would refuse its type."""
-    factor = as_factor(x, name)
-    return x if is_flyte(x) else jnp.asarray(factor.matrix.planes[0])  # type: ignore[return-value]
+    matrix = as_matrix(x, name)
+    return x if is_flyte(x) else jnp.asarray(matrix.planes[0])  # type: ignore[return-value]
 
 
 def _as_precision(precision: Any) -> Precision:

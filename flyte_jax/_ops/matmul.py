@@ -1,25 +1,14 @@
-"""`matmul` and `explain`: from what `jnp.matmul` accepts to a product of matrices of planes."""
-
-import dataclasses
-import functools
-from collections.abc import Sequence
-from typing import Any
+"""`matmul` and `explain`."""
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from flyte_jax._array import FlyteArray, transpose_source, unpack
-from flyte_jax._formats import Format, check_x64
-from flyte_jax._ops import sharding
-from flyte_jax._ops.product import Factor, product
-from pallas_kernels import hardware
+from flyte_jax._array import FlyteArray, as_matrix
+from flyte_jax._product import operands
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.gemm import product as gemm
 from pallas_kernels.gemm.config import Config, Strategy
-from pallas_kernels.gemm.problem import Matrix, Precision, Problem
-from pallas_kernels.gemm.request import Call, Explanation, Request
+from pallas_kernels.gemm.problem import Precision
+from pallas_kernels.gemm.request import Explanation, Request
 
 
 def matmul(
@@ -50,7 +39,8 @@ def matmul(
         that applies.
       config: The kernel's parameters, from `explain` or the tuner.
     """
-    return run_request(a, b, out_dtype, Request(precision, implementation, strategy, config))
+    request = Request(precision, implementation, strategy, config)
+    return operands.multiply(as_matrix(a, "a"), as_matrix(b, "b"), out_dtype, request)
 
 
 def explain(
@@ -68,117 +58,5 @@ def explain(
     The result has `implementation`, `scheme`, `strategy`, `config`, `smem_bytes` and `reason`. Only
     shapes, types and placements are read, so operands may be tracers or from `jax.eval_shape`.
     """
-    return explain_request(a, b, out_dtype, Request(precision, implementation, strategy, config))
-
-
-def run_request(a: Any, b: Any, out_dtype: DTypeLike | None, request: Request) -> jax.Array:
-    """Returns what `matmul` does, for options that are already a `Request`."""
-    factors = as_factor(a, "a"), as_factor(b, "b")
-    request, device = _request_for(factors, request), hardware.target(factors)
-    return _matmul(*factors, _check_out_dtype(out_dtype), request, device)
-
-
-def explain_request(a: Any, b: Any, out_dtype: DTypeLike | None, request: Request) -> Explanation:
-    """Returns what `explain` does, for options that are already a `Request`."""
-    factors = as_factor(a, "a"), as_factor(b, "b")
-    request, out_dtype = _request_for(factors, request), _check_out_dtype(out_dtype)
-    mesh, device = sharding.mesh_of(factors), hardware.target(factors)
-    x, y = (factor.matrix for factor in jax.eval_shape(_align, *factors))
-    if sharding.is_mixed(mesh):
-        return gemm.explain(Call(Problem.of(x, y), request, on_mixed_mesh=True), device)
-    plan = sharding.explicit_layout(x, y)
-    x, y = sharding.shard_types(x, mesh, plan.a), sharding.shard_types(y, mesh, plan.b)
-    note = f" Each device multiplies {x.shape} by {y.shape}." if mesh.explicit_axes else ""
-    if sharding.divides_automatically(mesh):
-        note += " The compiler divides it over the Auto axes, and each shard is chosen for afresh."
-    x, y = jax.eval_shape(lambda x, y: gemm.fold_batch(x, y)[:2], x, y)
-    problem = Problem.of(x, y) if out_dtype is None else Problem.of(x, y, out_dtype)
-    choice = gemm.explain(Call(problem, request), device)
-    return dataclasses.replace(choice, reason=choice.reason + note)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _matmul(
-    a: Factor, b: Factor, out_dtype: np.dtype | None, request: Request, device: hardware.Device
-) -> jax.Array:
-    vector_axes = [axis for axis, x in ((-2, a), (-1, b)) if x.matrix.planes[0].ndim == 1]
-    a, b = _align(a, b)
-    if out_dtype is None:
-        out_dtype = Problem.of(a.matrix, b.matrix).sum_dtype
-    return jnp.squeeze(product(a, b, out_dtype, request, device), vector_axes)
-
-
-def as_factor(x: Any, name: str) -> Factor:
-    """Checks an operand. A `Factor` passes, which is how a caller transposes a plain array."""
-    if isinstance(x, Factor):
-        return x
-    if isinstance(x, FlyteArray):
-        check_x64(x.format)
-        if (source := transpose_source(x)) is not None:
-            return as_factor(source, name).mT
-        planes, tap = unpack(x)
-        return Factor(Matrix(planes, is_flyte=True), tap)
-    if not isinstance(x, jax.Array | jax.ShapeDtypeStruct):
-        x = np.asarray(x)
-        x = x.astype(x.dtype.newbyteorder("="), copy=False)  # JAX takes native byte order only.
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(
-            f"matmul multiplies flytes and real floats, but {name} has type {x.dtype}. Convert it "
-            f"first, for example with {name}.astype(jnp.float32)."
-        )
-    return Factor(Matrix((x,)))
-
-
-def _request_for(factors: Sequence[Factor], request: Request) -> Request:
-    """A float16 is widened to multiply, but without a float32 its bound is that of "high"."""
-    widths = [sum(plane.dtype.itemsize for plane in x.matrix.planes) for x in factors]
-    is_high = request.precision == "fast" and min(widths) <= 2 and max(widths) <= 3
-    return dataclasses.replace(request, precision="high") if is_high else request
-
-
-def _align(a: Factor, b: Factor) -> tuple[Factor, Factor]:
-    """Checks the shapes, and returns batches of matrices of one rank, in types that multiply."""
-    a_shape, b_shape = (
-        x.matrix.shape if x.matrix.transposed else x.matrix.planes[0].shape for x in (a, b)
-    )
-    _check_shapes(a_shape, b_shape)
-    rank = max(2, len(a_shape), len(b_shape))
-
-    def expand(leaf: jax.Array) -> jax.Array:
-        leaf = _as_multiplied(leaf)
-        return jnp.expand_dims(leaf, range(rank - leaf.ndim))
-
-    a, b = jax.tree.map(expand, (a, b))
-    return a, b.mT if len(b_shape) == 1 else b
-
-
-def _as_multiplied(x: jax.Array) -> jax.Array:
-    """Widens to float32 any float type that the implementations do not take as it is."""
-    is_other = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype not in (jnp.bfloat16, jnp.float64)
-    return x.astype(jnp.float32) if is_other else x
-
-
-def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
-    got = f"Cannot multiply shapes {a} and {b}"
-    if not all(isinstance(length, int) for length in a + b):
-        raise ValueError(f"{got}: blocks are chosen by size. Export with fixed shapes.")
-    if not a or not b:
-        raise ValueError(f"{got}: matmul takes no scalars. Decode the flyte and use *.")
-    if a[-1] != (k := b[-min(len(b), 2)]):
-        raise ValueError(
-            f"{got}: the contracted axes have lengths {a[-1]} and {k}, and must be equal. If the "
-            "weight is stored as (out, in), pass w.T."
-        )
-    if any(1 != i != j != 1 for i, j in zip(a[-3::-1], b[-3::-1], strict=False)):
-        raise ValueError(f"{got}: each pair of batch axes must be equal, or one of them 1.")
-
-
-def _check_out_dtype(out_dtype: DTypeLike | None) -> np.dtype | None:
-    if out_dtype is None:
-        return None
-    dtype = out_dtype.dtype if isinstance(out_dtype, Format) else jnp.dtype(out_dtype)
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"Got out_dtype={dtype}. Use a real floating-point type, such as float32.")
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise ValueError(f"out_dtype={dtype} needs jax_enable_x64. Turn that on, or use float32.")
-    return dtype
+    request = Request(precision, implementation, strategy, config)
+    return operands.explain(as_matrix(a, "a"), as_matrix(b, "b"), out_dtype, request)

@@ -10,7 +10,7 @@ import jax
 from jax import lax
 
 from flyte_jax._array import is_flyte, transpose_source
-from flyte_jax._codec.arrays import decode
+from flyte_jax._ops.encoding import decode
 
 _decode = jax.jit(decode)  # A model's biases and scales then share one trace for each shape.
 

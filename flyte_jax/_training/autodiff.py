@@ -17,8 +17,8 @@ import jax
 import jax.numpy as jnp
 
 from flyte_jax._array import FlyteArray, is_flyte, unpack
+from flyte_jax._codec.tangents import READ, refuse_tangents
 from flyte_jax._formats import check_x64
-from flyte_jax._tangents import READ, refuse_tangents
 from flyte_jax._training.dataflow import propagate
 
 _FLYTE_IN_AUX = (

@@ -28,11 +28,14 @@ class Matrix:
       planes: The planes of a flyte, or one array of floats.
       transposed: Whether the last two axes of the planes are the columns and the rows.
       is_flyte: Whether it is one. The planes do not tell a flyte16 from a bfloat16.
+      tap: The array that takes a differentiated flyte's derivative. Its values are never read. So
+        the last leaf of a matrix always carries its derivative.
     """
 
     planes: Planes
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})
     is_flyte: bool = dataclasses.field(default=False, metadata={"static": True})
+    tap: jax.Array | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,6 +50,10 @@ class Matrix:
     @property
     def mT(self) -> Self:
         return dataclasses.replace(self, transposed=not self.transposed)
+
+    @property
+    def untapped(self) -> Self:
+        return dataclasses.replace(self, tap=None)
 
     def map(self, function: Callable[[jax.Array], jax.Array]) -> Self:
         """Applies `function` to each array as it is stored."""

@@ -1,7 +1,6 @@
 """`FlyteArray` as an array and as a pytree."""
 
 import copy
-import functools
 import operator
 import pickle
 
@@ -237,31 +236,28 @@ def test_comparisons_are_elementwise(op):
             (v[:, None], w[None], op(a[:, None], b[None])),
         ]:
             np.testing.assert_array_equal(compare(left, right), expected, strict=True)
-    np.testing.assert_array_equal(op(v, b.tolist()), op(a, b), strict=True)
     np.testing.assert_array_equal(jax.jit(jnp.where)(op(v, w), 1, 0), op(a, b))
 
 
-def test_only_a_whole_comparison_of_two_arrays_has_a_truth_value(w):
-    same, other = fj.encode(X, fj.flyte24), fj.encode(np.maximum(X, 0), fj.flyte24)
-    assert list(map(bool, [w == same, w != same, w == other, w != other])) == [1, 0, 0, 1]
-    assert fj.encode(0.0, fj.flyte24) == 0
-    for mask in w == 0, ~(w == same), (w == same)[0]:
+@pytest.mark.parametrize("value", [0.0, -0.0, 2**-100, np.nan, [0.0], [[3.0]]], ids=str)
+def test_one_element_has_the_truth_of_its_value(value):
+    assert bool(fj.encode(value, fj.flyte24)) is bool(np.float32(value))
+
+
+def test_many_elements_or_none_have_no_truth(w):
+    for ambiguous in w, w[:0], w == w[::-1], w != 0:
         with pytest.raises(ValueError, match="ambiguous"):
-            bool(mask)
+            bool(ambiguous)
 
 
-def test_a_flyte_is_found_in_containers(w):
-    others = [w[::-1], w[0], w.T, jnp.ones(2), X, None, "w", jax.eval_shape(lambda: w)]
-    assert w not in others
-    assert [*others, w].index(w) == len(others)
-    assert {w: 1, fj.encode(X, fj.flyte24): 2}[w] == 1
-    assert fj.grad(lambda w: fj.decode(w)[0, 0, 0] * int(w in [w[::-1], w]))(w).sum() == 1
-
-
-def test_a_traced_flyte_is_found_by_identity_and_never_by_a_guess(w):
-    assert jax.jit(lambda v, w: any(x is w for x in [v, w]) and w in [w, v])(w[::-1], w)
+def test_a_comparison_is_that_of_an_array(w):
+    assert isinstance(w == w, jax.Array)
+    assert (w == None, w != "w") == (False, True)  # noqa: E711
     with pytest.raises(ValueError, match="ambiguous"):
-        jax.jit(lambda v, w: w in [v, w])(w[::-1], w)
+        assert w in [w[::-1], w]
+    with pytest.raises((TypeError, ValueError), match="broadcast"):
+        assert w == w.T
+    assert {w: 1, fj.encode(X, fj.flyte24): 2}[w] == 1
 
 
 @pytest.mark.parametrize("equal", [np.array_equal, np.array_equiv])
@@ -277,20 +273,13 @@ def test_numpy_still_reads_attributes_and_converts_nothing(w):
         np.concatenate([VALUES, w])
 
 
-def test_a_flyte_can_be_a_static_argument_or_field(w):
-    by_argument = jax.jit(fj.decode, static_argnums=0)
-    by_field = jax.jit(lambda function: function())
-
-    class Static(functools.partial):
-        def __eq__(self, other):
-            return self.args == other.args
-
-        def __hash__(self):
-            return 0
-
+def test_a_flyte_can_be_a_static_argument(w):
+    decode = jax.jit(fj.decode, static_argnums=0)
     for flyte, values in [(w, VALUES), (w[::-1], VALUES[::-1]), (w, VALUES)]:
-        assert_identical(by_argument(flyte), values)
-        assert_identical(by_field(jax.tree_util.Partial(Static(fj.decode, flyte))), values)
+        assert_identical(decode(flyte), values)
+    # With so many in its cache, `jit` would compare some if it went by a part of their hashes.
+    length = jax.jit(len, static_argnums=0)
+    assert {int(length(copy.copy(w))) for _ in range(200)} == {4}
 
 
 @pytest.mark.skipif(

@@ -132,7 +132,7 @@ def test_only_the_outer_jit_donates():
     w, inner = weight(8, 8), jax.jit(lambda w: w * 2, donate_argnums=0)
     expected = fj.lift(inner)(w)
     assert not any(plane.is_deleted() for plane in jax.tree.leaves(w))
-    doubled = jax.jit(lambda w: fj.encode_like(fj.lift(inner)(w), w), donate_argnums=0)(w)
+    doubled = jax.jit(lambda w: fj.encode_like(fj.lift(inner)(w), w, None), donate_argnums=0)(w)
     assert all(plane.is_deleted() for plane in jax.tree.leaves(w))
     chex.assert_trees_all_equal(fj.decode(doubled), expected)
 
@@ -486,7 +486,7 @@ def test_the_report_says_why_a_weight_is_decoded(function, reason, w):
 def test_encode_like_follows_the_formats_of_another_tree(x):
     like = {"a": weight(3, 8), "b": weight(3, 8, kind="flyte16"), "c": x, "step": 0}
     tree = {"a": x, "b": fj.encode(x, fj.flyte24), "c": fj.encode(x, fj.flyte16), "step": 5}
-    result = fj.encode_like(tree, jax.eval_shape(lambda: like))
+    result = fj.encode_like(tree, jax.eval_shape(lambda: like), None)
     assert jax.tree.structure(result) == jax.tree.structure(like)
     assert result["step"] == 5
     np.testing.assert_array_equal(fj.decode(result["a"]), oracle.round_to(x, "flyte24"))
@@ -500,11 +500,11 @@ def test_encode_like_with_a_key_is_unbiased_and_differs_between_leaves():
     a, b = fj.decode_tree(fj.encode_like(values, like, key=jax.random.key(0)))
     assert abs(np.mean(a > 1) - 0.25) < 0.03
     assert (a != b).any()
-    assert (fj.decode(fj.encode_like(values, like)[0]) == 1).all()
+    assert (fj.decode(fj.encode_like(values, like, None)[0]) == 1).all()
 
 
 def test_encode_like_refuses_another_structure_and_integers(x, w):
     with pytest.raises(ValueError, match="the structure of"):
-        fj.encode_like(({"w": x}, 0.5), {"w": w})
+        fj.encode_like(({"w": x}, 0.5), {"w": w}, None)
     with pytest.raises(TypeError, match=r"like\['w'\] is a flyte, but the tree has int32"):
-        fj.encode_like({"w": jnp.arange(3)}, {"w": w})
+        fj.encode_like({"w": jnp.arange(3)}, {"w": w}, None)

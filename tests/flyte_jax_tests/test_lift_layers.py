@@ -188,5 +188,7 @@ def test_an_nnx_training_step():
     optimizer = nnx.Optimizer(fj.decode_tree(model), optax.adam(0.1), wrt=nnx.Param)
     state = model, fj.encode_tree(optimizer, fj.flyte16)
     assert len(check(train_step, *state, floats(3, WIDTH)).products) == 2
-    new = jax.eval_shape(lambda s: fj.encode_like(fj.lift(train_step)(*s, floats(3, 8)), s), state)
+    new = jax.eval_shape(
+        lambda s: fj.encode_like(fj.lift(train_step)(*s, floats(3, 8)), s, None), state
+    )
     assert jax.tree.structure(new) == jax.tree.structure(state)

@@ -5,6 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
+from jax.experimental.jet import jet
 
 import flyte_jax as fj
 from tests.products import (
@@ -149,3 +151,25 @@ def test_backward_products_run_on_the_kernels():
     with as_if_on():
         names = kernels(fj.grad(lambda a, b: jnp.sin(a @ b).sum(), (0, 1)), a, b)
     assert sum(name.startswith("flyte_gemm") for name in names) == 3
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_jet_gives_the_derivatives_of_products(is_jitted):
+    x, v, raw = np.random.default_rng(0).normal(size=(3, 4, 4)).astype(np.float32)
+    w = fj.encode(raw, fj.flyte24)
+
+    def function(w, x):
+        return fj.matmul(x @ w.T, x)
+
+    function = jax.jit(function) if is_jitted else function
+    value, series = jet(lambda x: function(w, x), (x,), ([v, 0 * v, 0 * v],))
+    x, v, w = (np.asarray(y, np.float64) for y in (x, v, fj.decode(w).T))
+    expected = [x @ w @ x, v @ w @ x + x @ w @ v, 2 * v @ w @ v, 0 * v]
+    np.testing.assert_allclose([value, *series], expected, atol=1e-4)
+
+
+def test_checkify_sees_the_nan_that_a_product_makes():
+    checked = checkify.checkify(fj.matmul, checkify.float_checks)
+    w = fj.encode(np.float32([[1, 0], [2, 3]]), fj.flyte24)
+    assert checked(jnp.ones((2, 2)), w)[0].get() is None
+    assert "nan" in checked(jnp.full((2, 2), jnp.inf), w)[0].get()

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import flyte_jax as fj
@@ -43,3 +44,61 @@ def test_where_chooses_among_the_float_arrays():
 def test_an_unknown_format_is_refused_even_for_an_empty_tree():
     with pytest.raises(ValueError, match=r"'flyte8'.*flyte16"):
         fj.encode_tree({}, "flyte8")
+
+
+def test_scalars_stay_as_they_are_unless_where_picks_them():
+    adam = optax.inject_hyperparams(optax.adam)(1e-3)
+    state = fj.encode_tree(adam.init({"w": X}), fj.flyte16)
+    assert state.hyperparams["b2"] == np.float32(0.999)
+    assert state.inner_state[0].nu["w"].format == fj.flyte16
+    with jax.numpy_dtype_promotion("standard"):
+        updates, _ = fj.lift(adam.update)({"w": X}, state)
+    np.testing.assert_allclose(updates["w"], -1e-3 * np.sign(X), rtol=1e-4)
+    assert fj.encode_tree(jnp.float32(1), fj.flyte16, lambda *_: True).format == fj.flyte16
+
+
+def test_encode_like_needs_to_be_told_how_to_round():
+    with pytest.raises(TypeError, match="key"):
+        fj.encode_like(X, fj.encode(X, fj.flyte24))
+
+
+OF_ONE = "max min norm ones_like size sum dtype"
+OF_TWO = "add allclose cast_like div mul sub vdot"
+ARITHMETIC = {
+    **{name: getattr(optax.tree, name) for name in OF_ONE.split()},
+    **{name: lambda w, name=name: getattr(optax.tree, name)(w, w) for name in OF_TWO.split()},
+    "add_scale": lambda w: optax.tree.add_scale(w, 2.0, w),
+    "bias_correction": lambda w: optax.tree.bias_correction(w, 0.9, 1),
+    "cast": lambda w: optax.tree.cast(w, jnp.float16),
+    "clip": lambda w: optax.tree.clip(w, 0, 1),
+    "full_like": lambda w: optax.tree.full_like(w, 0.1),
+    "random_like": lambda w: optax.tree.random_like(jax.random.key(0), w),
+    "scale": lambda w: optax.tree.scale(2.0, w),
+    "update_infinity_moment": lambda w: optax.tree.update_infinity_moment(w, w, 0.9, 0.0),
+    "update_moment": lambda w: optax.tree.update_moment(w, w, 0.9, 1),
+    "update_moment_per_elem_norm": lambda w: optax.tree.update_moment_per_elem_norm(w, w, 0.9, 2),
+    "apply_updates": lambda w: optax.apply_updates(w, w),
+    "incremental_update": lambda w: optax.incremental_update(w, w, 0.1),
+    "projection_non_negative": optax.projections.projection_non_negative,
+    "projection_l2_ball": optax.projections.projection_l2_ball,
+    "projection_simplex": optax.projections.projection_simplex,
+    "adagrad": optax.adagrad(0.1).init,
+    "inject_hyperparams": optax.inject_hyperparams(optax.adam)(0.1).init,
+}
+
+
+@pytest.mark.parametrize("helper", ARITHMETIC.values(), ids=ARITHMETIC)
+def test_optax_does_no_arithmetic_on_planes(helper):
+    tree = {"w": fj.encode(X, fj.flyte24)}
+    for function in helper, jax.jit(helper):
+        with pytest.raises(TypeError, match=r"fj\.decode_tree"):
+            function(tree)
+    with jax.numpy_dtype_promotion("standard"):
+        helper(fj.decode_tree(tree))
+
+
+def test_optax_may_move_planes_and_make_zeros():
+    w = fj.encode(X, fj.flyte24)
+    zeros = optax.tree.zeros_like(w)
+    oracle.assert_identical(fj.decode(zeros), np.zeros(X.shape))
+    oracle.assert_identical(fj.decode(optax.tree.where(True, w, zeros)), fj.decode(w))

@@ -7,17 +7,18 @@ it has no forward mode. Here every rule is made of further products, so each run
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.extend as jex
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import jet
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding
 
-from flyte_jax._ops import sharding
-from flyte_jax._ops.sharding import Layout
+from flyte_jax._product import sharding
+from flyte_jax._product.sharding import Layout
 from pallas_kernels import platforms
 from pallas_kernels.gemm.problem import Matrix, Problem
 from pallas_kernels.gemm.product import gemm
@@ -25,26 +26,15 @@ from pallas_kernels.gemm.request import Request
 from pallas_kernels.hardware import Device
 
 
-class Factor(NamedTuple):
-    """An operand. Its last leaf carries its derivative: a flyte's tap, or a plain array itself."""
-
-    matrix: Matrix
-    tap: jax.Array | None = None
-
-    @property
-    def mT(self) -> "Factor":
-        return Factor(self.matrix.mT, self.tap)
-
-
 def product(
-    a: Factor, b: Factor, out_dtype: np.dtype, request: Request, device: Device
+    a: Matrix, b: Matrix, out_dtype: np.dtype, request: Request, device: Device
 ) -> jax.Array:
     """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast."""
-    mesh, plan = sharding.mesh_of(a, b), sharding.explicit_layout(a.matrix, b.matrix)
+    mesh, plan = sharding.mesh_of(a, b), sharding.explicit_layout(a, b)
     operands = (a, mesh, plan.a), (b, mesh, plan.b)
     # A kernel rounds its own result only to bfloat16, and only if no device adds to it.
     rounds = out_dtype == jnp.bfloat16 and not plan.summed
-    dtype = out_dtype if rounds else Problem.of(a.matrix, b.matrix).sum_dtype
+    dtype = out_dtype if rounds else Problem.of(a, b).sum_dtype
     with sharding.as_one_device(mesh):
         types = (sharding.shard_types(*operand) for operand in operands)
         program = _program.trace(*types, dtype, request, device).jaxpr
@@ -53,17 +43,19 @@ def product(
     out = product_p.bind(
         *leaves, program=program, tree=tree, plan=plan, request=request, device=device
     )
-    return out.astype(out_dtype)
+    # XLA drops the factor. `checkify` looks for NaN only after JAX's own operations.
+    return (out * 1).astype(out_dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _program(
-    a: Factor, b: Factor, out_dtype: np.dtype, request: Request, device: Device
+    a: Matrix, b: Matrix, out_dtype: np.dtype, request: Request, device: Device
 ) -> jax.Array:
+    a, b = a.untapped, b.untapped
     multiply = functools.partial(gemm, request=request, device=device)
     if sharding.is_mixed(jax.sharding.get_abstract_mesh()):
-        return multiply(a.matrix, b.matrix, out_dtype, on_mixed_mesh=True)
-    return sharding.over_auto_axes(multiply, a.matrix, b.matrix, out_dtype)
+        return multiply(a, b, out_dtype, on_mixed_mesh=True)
+    return sharding.over_auto_axes(multiply, a, b, out_dtype)
 
 
 product_p = jex.core.Primitive("flyte_matmul")
@@ -72,7 +64,7 @@ product_p.def_impl(functools.partial(platforms.evaluate_by_jit, product_p))
 
 @product_p.def_effectful_abstract_eval
 def _result_type(*types: Any, program: Any, tree: Any, plan: Layout, **_: Any) -> tuple[Any, Any]:
-    a, b = (factor.matrix.shape for factor in tree.unflatten(types))
+    a, b = (x.shape for x in tree.unflatten(types))
     out = types[0].update(
         shape=(*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1]),
         dtype=program.out_avals[0].dtype,
@@ -85,8 +77,8 @@ def _result_type(*types: Any, program: Any, tree: Any, plan: Layout, **_: Any) -
 
 
 def _lower(ctx: Any, *values: Any, program: Any, tree: Any, plan: Layout, **_: Any) -> Any:
-    def on_one_device(*factors: Factor) -> jax.Array:
-        return jex.core.jaxpr_as_fun(program)(*jax.tree.leaves(factors))[0]
+    def on_one_device(*operands: Matrix) -> jax.Array:
+        return jex.core.jaxpr_as_fun(program)(*jax.tree.leaves(operands))[0]
 
     def on_all(*leaves: jax.Array) -> jax.Array:
         a, b = tree.unflatten(leaves)
@@ -125,9 +117,9 @@ def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple
     da, db = tangents[tree.children()[0].num_leaves - 1], tangents[-1]
     terms = []
     if _is_nonzero(da):
-        terms.append(product(_plain(da, a.matrix.transposed), b, out.dtype, *how))
+        terms.append(product(Matrix((da,), a.transposed), b, out.dtype, *how))
     if _is_nonzero(db):
-        terms.append(product(a, _plain(db, b.matrix.transposed), out.dtype, *how))
+        terms.append(product(a, Matrix((db,), b.transposed), out.dtype, *how))
     zero = ad.Zero(jax.typeof(out).to_tangent_aval())
     return out, functools.reduce(jnp.add, terms) if terms else zero
 
@@ -136,11 +128,11 @@ def _transpose(
     cotangent: Any, *leaves: Any, tree: Any, request: Request, device: Device, **_: Any
 ) -> list[Any]:
     a, b = tree.unflatten(leaves)
-    g = _plain(ad.instantiate_zeros(cotangent))
+    g = Matrix((ad.instantiate_zeros(cotangent),))
     linear, x, y = (a, g, b.mT) if ad.is_undefined_primal(leaves[0]) else (b, a.mT, g)
-    if linear.matrix.transposed:
+    if linear.transposed:
         x, y = y.mT, x.mT
-    (unknown,) = linear.matrix.planes
+    (unknown,) = linear.planes
     broadcast = [axis for axis, size in enumerate(unknown.aval.shape[:-2]) if size == 1]
     x, y = _contract_also(x.mT, broadcast).mT, _contract_also(y, broadcast)
     gradient = product(x, y, unknown.aval.dtype, _for_derivatives(request), device)
@@ -148,25 +140,39 @@ def _transpose(
     return [gradient if leaf is unknown else None for leaf in leaves]
 
 
-def _contract_also(y: Factor, axes: Sequence[int]) -> Factor:
+def _taylor(leaves: Sequence[Any], series: Sequence[Any], **params: Any) -> tuple[jax.Array, Any]:
+    """The rule for `jet`: each term of a product's series is a sum of products of terms."""
+    out = product_p.bind(*leaves, **params)
+    tree, how = params["tree"], (_for_derivatives(params["request"]), params["device"])
+    a, b = tree.unflatten(leaves)
+
+    def terms(x: Matrix, higher: Sequence[jax.Array]) -> list[Matrix]:
+        is_constant = x.is_flyte and x.tap is None
+        return [x] if is_constant else [x, *(Matrix((term,), x.transposed) for term in higher)]
+
+    xs, ys = terms(a, series[tree.children()[0].num_leaves - 1]), terms(b, series[-1])
+
+    def term(order: int) -> jax.Array:
+        pairs = [(x, y) for i, x in enumerate(xs) for j, y in enumerate(ys) if i + j == order]
+        return sum((product(x, y, out.dtype, *how) for x, y in pairs), jnp.zeros_like(out))
+
+    return out, [term(order + 1) for order in range(len(series[0]))]
+
+
+def _contract_also(y: Matrix, axes: Sequence[int]) -> Matrix:
     """Moves batch `axes` of a right operand into its rows, so that the product sums over them."""
-    if all(y.matrix.shape[axis] == 1 for axis in axes):
+    if all(y.shape[axis] == 1 for axis in axes):
         return y
 
     def merge(leaf: jax.Array) -> jax.Array:
-        return sharding.merge_into_rows(leaf.mT if y.matrix.transposed else leaf, axes)
+        return sharding.merge_into_rows(leaf.mT if y.transposed else leaf, axes)
 
-    merged = jax.tree.map(merge, y)
-    return Factor(dataclasses.replace(merged.matrix, transposed=False), merged.tap)
+    return dataclasses.replace(y.map(merge), transposed=False)
 
 
 def _for_derivatives(request: Request) -> Request:
     """A strategy or a config is for one product. Those of its derivatives have other operands."""
     return Request(request.precision, request.named, is_derivative=True)
-
-
-def _plain(x: jax.Array, transposed: bool = False) -> Factor:
-    return Factor(Matrix((x,), transposed))
 
 
 def _is_nonzero(tangent: Any) -> bool:
@@ -177,3 +183,4 @@ mlir.register_lowering(product_p, _lower)
 batching.fancy_primitive_batchers[product_p] = _batch
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
+jet.jet_rules[product_p] = _taylor

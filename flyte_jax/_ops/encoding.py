@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from flyte_jax._array import FlyteArray, unpack
+from flyte_jax._codec.encoded import as_floats
 from flyte_jax._codec.noise import seeds
-from flyte_jax._codec.rounding import Rounding, round_to_flyte
+from flyte_jax._codec.rounding import Rounding, round_to_planes
+from flyte_jax._codec.tangents import with_tangent_of
 from flyte_jax._formats import Format, as_format, check_x64
-from flyte_jax._tangents import with_tangent_of
 
 
 def encode(
@@ -41,13 +41,10 @@ def encode(
     if rounding not in get_args(Rounding):
         raise ValueError(f"Unknown {rounding=}. Use one of {', '.join(get_args(Rounding))}.")
     seed = seeds(key, 1)[0] if rounding == "stochastic" else None
-    if not isinstance(x, FlyteArray):
-        return round_to_flyte(_as_floats(x), format, rounding, seed)
-    planes, tap = unpack(x)
-    if x.format != format:
-        values = decode(FlyteArray(x.format, planes))
-        planes, _ = unpack(round_to_flyte(values, format, rounding, seed))
-    return FlyteArray(format, planes, None if tap is None else tap.astype(format.dtype))
+    if isinstance(x, FlyteArray):
+        check_x64(x.format)
+        return FlyteArray(format, *unpack(x).converted(format, rounding, seed))
+    return FlyteArray(format, round_to_planes(as_floats(x), format, rounding, seed))
 
 
 def decode(w: FlyteArray) -> jax.Array:
@@ -70,7 +67,7 @@ def round_to(
 
     It is `decode(encode(x, format, rounding, key))`, with the derivative of the identity.
     """
-    x = decode(x) if isinstance(x, FlyteArray) else _as_floats(x)
+    x = decode(x) if isinstance(x, FlyteArray) else as_floats(x)
     if isinstance(x, np.ndarray):
         return decode(encode(x, format, rounding, key))
     return with_tangent_of(decode(encode(jax.lax.stop_gradient(x), format, rounding, key)), x)
@@ -99,15 +96,3 @@ def from_bytes(data: bytes, format: Format | str, shape: int | Sequence[int]) ->
     padded = np.zeros((size, format.dtype.itemsize), np.uint8)
     padded[:, -format.itemsize :] = stored.reshape(size, format.itemsize)
     return encode(padded.view(format.dtype).reshape(shape), format)
-
-
-def _as_floats(x: Any) -> jax.Array | np.ndarray:
-    if not isinstance(x, jax.Array):
-        x = np.asarray(x)
-        x = x.astype(x.dtype.newbyteorder("="), copy=False)
-    if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize > 8:
-        raise TypeError(
-            f"Flytes hold real floats of up to 64 bits, but got {x.dtype}. Convert the input "
-            "first, for example with x.astype(jnp.float32)."
-        )
-    return x

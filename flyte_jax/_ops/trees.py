@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flyte_jax._array import is_flyte
-from flyte_jax._codec.arrays import decode, encode
+from flyte_jax import _nnx
+from flyte_jax._array import FlyteArray, is_flyte
 from flyte_jax._codec.noise import seeds
-from flyte_jax._codec.rounding import round_to_flyte
+from flyte_jax._codec.rounding import Rounding, round_to_planes
 from flyte_jax._formats import Format, as_format, check_x64
+from flyte_jax._ops.encoding import decode, encode
 
 
 def encode_tree(
@@ -24,29 +25,34 @@ def encode_tree(
     Args:
       tree: Any pytree.
       format: A format such as `fj.flyte24`, or its name.
-      where: If given, only the float arrays for which `where(path, leaf)` is true are encoded.
+      where: Says whether to encode a float array, as `where(path, leaf)`. By default all but the
+        scalars are encoded. Those are often hyperparameters, and 0.999 is 1 in flyte16.
 
     Returns:
       `tree`, with a `FlyteArray` in the place of each array that was encoded.
+
+    Raises:
+      ValueError: Two layers of an NNX model share a `Param`. The message says what to do.
     """
     format = as_format(format)
+    _nnx.refuse_shared_params(tree)
 
     def encode_leaf(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        if _is_float_array(leaf) and (where is None or where(path, leaf)):
+        if _is_float_array(leaf) and (where(path, leaf) if where else leaf.ndim > 0):
             return encode(leaf, format)
         return leaf
 
-    return jax.tree.map_with_path(encode_leaf, tree, is_leaf=is_flyte)
+    return _nnx.shared_like(jax.tree.map_with_path(encode_leaf, tree, is_leaf=is_flyte), tree)
 
 
-def encode_like(tree: Any, like: Any, key: jax.Array | None = None) -> Any:
+def encode_like(tree: Any, like: Any, key: jax.Array | None) -> Any:
     """Encodes the leaves of `tree` where `like` has flytes, each to the format that it has there.
 
     Args:
       tree: A pytree with the structure of `decode_tree(like)`.
       like: A pytree of which only the formats are read, so it may come from `jax.eval_shape`.
-      key: With a PRNG key the rounding is stochastic, and without one to nearest. Training needs a
-        fresh key for each step: to nearest, an update below half a unit in the last place is lost.
+      key: A PRNG key for stochastic rounding, or None to round to nearest. Training needs a fresh
+        key for each step: to nearest, an update below half a unit in the last place is lost.
 
     Returns:
       `tree`, with flytes where `like` has them and nowhere else.
@@ -59,6 +65,8 @@ def encode_like(tree: Any, like: Any, key: jax.Array | None = None) -> Any:
         raise
     all_seeds = [None] * len(leaves) if key is None else seeds(key, len(leaves))
 
+    rounding: Rounding = "nearest" if key is None else "stochastic"
+
     def encode_leaf(entry: tuple[jax.tree_util.KeyPath, Any], value: Any, seed: Any) -> Any:
         path, leaf = entry
         if not is_flyte(leaf):
@@ -69,14 +77,16 @@ def encode_like(tree: Any, like: Any, key: jax.Array | None = None) -> Any:
                 f"{getattr(value, 'dtype', type(value).__name__)} there. Pass an array of floats."
             )
         check_x64(leaf.format)
-        return round_to_flyte(value, leaf.format, "nearest" if key is None else "stochastic", seed)
+        return FlyteArray(leaf.format, round_to_planes(value, leaf.format, rounding, seed))
 
-    return jax.tree.unflatten(structure, map(encode_leaf, leaves, values, all_seeds))
+    encoded = jax.tree.unflatten(structure, map(encode_leaf, leaves, values, all_seeds))
+    return _nnx.shared_like(encoded, like)
 
 
 def decode_tree(tree: Any) -> Any:
     """Returns the pytree `tree`, with its flytes decoded and all other leaves as they are."""
-    return jax.tree.map(lambda x: decode(x) if is_flyte(x) else x, tree, is_leaf=is_flyte)
+    decoded = jax.tree.map(lambda x: decode(x) if is_flyte(x) else x, tree, is_leaf=is_flyte)
+    return _nnx.shared_like(decoded, tree)
 
 
 def _is_float_array(x: Any) -> bool:

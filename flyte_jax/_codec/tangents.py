@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -34,11 +35,15 @@ def mark_read(tap: jax.Array) -> jax.Array:
 
 
 def _identity(name: str) -> Primitive:
-    """Returns a primitive whose result is its first operand, and which compiles to nothing."""
+    """Returns a primitive whose result is its first operand, and which compiles to nothing.
+
+    Its Taylor series is that of its last operand.
+    """
     primitive = Primitive(name)
     primitive.def_impl(lambda first, *_, **__: first)
     primitive.def_abstract_eval(lambda first, *_, **__: first)
     mlir.register_lowering(primitive, lambda context, first, *_, **__: [first])
+    jet.jet_rules[primitive] = lambda primals, series, **_: (primals[0], series[-1])
     return primitive
 
 

@@ -1,10 +1,11 @@
-"""Python's arithmetic and ordering operators, on a flyte's decoded values."""
+"""Python's arithmetic and comparison operators, on a flyte's decoded values."""
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.typing import ArrayLike
 
 
 def _decoded(x: Any) -> Any:
@@ -23,6 +24,16 @@ def _reflected(op: Callable[[Any, Any], Any]) -> Callable[[Any, Any], jax.Array]
     return lambda self, other: op(other, _decoded(self))
 
 
+def _comparison(op: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """As with an array, an operand that is not numeric is simply unequal."""
+
+    def compare(self: Any, other: Any) -> Any:
+        is_numeric = isinstance(other, Elementwise | ArrayLike | list | tuple)
+        return op(_decoded(self), _decoded(other)) if is_numeric else NotImplemented
+
+    return compare
+
+
 class Elementwise:
     """The base class that gives `FlyteArray` its operators. Each returns an ordinary array."""
 
@@ -38,3 +49,8 @@ class Elementwise:
     __pow__, __rpow__ = _binary(operator.pow), _reflected(operator.pow)
     __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
     __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __hash__ = object.__hash__  # By identity, so that a flyte can be a static argument.
+
+    def __bool__(self) -> bool:
+        return bool(_decoded(self))

@@ -1,11 +1,14 @@
-"""`FlyteArray`: the planes of a flyte, as one pytree that behaves like an array."""
+"""`FlyteArray`: the planes of a flyte, as one pytree that behaves like an array.
+
+Pickles name the class by this module, so it cannot move. The modules beside this one work on
+planes, and do not know the class.
+"""
 
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, overload
+from typing import Any, NoReturn, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +16,20 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from flyte_jax._elementwise import Elementwise
+from flyte_jax._array.indexing import Indexer, set_elements
+from flyte_jax._array.operators import Elementwise
+from flyte_jax._array.optax_check import refuse_arithmetic
+from flyte_jax._array.printing import describe
+from flyte_jax._codec.encoded import Encoded
+from flyte_jax._codec.tangents import mark_read, refuse_tangents
 from flyte_jax._formats import FORMATS, Format, as_format, check_x64
-from flyte_jax._printing import describe
-from flyte_jax._tangents import mark_read, refuse_tangents, with_tangent_of
-from pallas_kernels import bits
-
-if TYPE_CHECKING:
-    from flyte_jax._ops.assembly import Indexer
+from flyte_jax._product.operands import multiply, plain_matrix
+from pallas_kernels.gemm.problem import Matrix
 
 _USE_FJ_GRAD = (
     "A FlyteArray cannot be differentiated by jax.grad, jax.vjp or jax.jvp. Use fj.grad or "
     "fj.value_and_grad, or freeze it with jax.lax.stop_gradient."
 )
-
-_join = jax.jit(bits.join)  # One pass, and no temporaries, outside `jit` too.
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -89,22 +91,20 @@ class FlyteArray(Elementwise):
     @property
     def T(self) -> FlyteArray:
         """The array with its axes reversed."""
-        return self.mT if self.ndim == 2 else move(jnp.transpose, self)
+        return self.mT if self.ndim == 2 else self._moved(jnp.transpose)
 
     @property
     def mT(self) -> FlyteArray:
         """The array with its last two axes swapped."""
-        transposed = move(jnp.matrix_transpose, self)
+        transposed = self._moved(jnp.matrix_transpose)
         if isinstance(transposed._planes[0], jax.core.Tracer):
             transposed._transpose_source = self
         return transposed
 
     @property
-    def at(self) -> Indexer:
+    def at(self) -> Indexer[FlyteArray]:
         """`w.at[index].set(values)` is a copy of `w` with those elements set, to nearest."""
-        from flyte_jax._ops.assembly import Indexer
-
-        return Indexer(self)
+        return Indexer(self._set)
 
     def transpose(self, *axes: int | Sequence[int] | None) -> FlyteArray:
         """Returns the same flytes with their axes in the order given, or else reversed."""
@@ -112,11 +112,11 @@ class FlyteArray(Elementwise):
         order = np.empty(range(self.ndim), bool).transpose(*axes).shape
         if order == (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2):
             return self.mT
-        return move(lambda leaf: leaf.transpose(order), self)
+        return self._moved(lambda leaf: leaf.transpose(order))
 
     def reshape(self, *shape: int | Sequence[int]) -> FlyteArray:
         """Returns the same flytes, in C order, with a new shape. One length may be -1."""
-        return move(lambda leaf: leaf.reshape(*shape), self)
+        return self._moved(lambda leaf: leaf.reshape(*shape))
 
     @overload
     def astype(self, dtype: Format) -> FlyteArray: ...  # type: ignore[overload-overlap]
@@ -128,18 +128,27 @@ class FlyteArray(Elementwise):
         A format, or its name, rounds to nearest. For flyte16 and flyte24, bfloat16 costs nothing:
         it is the first plane, in which a tie has been rounded away from zero.
         """
-        if isinstance(dtype, Format) or (isinstance(dtype, str) and dtype in FORMATS):
-            from flyte_jax._codec.arrays import encode
-
-            return encode(self, dtype)
         check_x64(self.format)
-        planes, tap = unpack(self)
-        if jnp.dtype(dtype) == planes[0].dtype == jnp.bfloat16:
-            return _tapped(jnp.asarray(planes[0]), tap)
-        return _tapped(_join(planes), tap).astype(dtype)
+        encoded = unpack(self)
+        if isinstance(dtype, Format) or (isinstance(dtype, str) and dtype in FORMATS):
+            check_x64(format := as_format(dtype))
+            return FlyteArray(format, *encoded.converted(format))
+        if jnp.dtype(dtype) == encoded.planes[0].dtype == jnp.bfloat16:
+            return encoded.differentiable(jnp.asarray(encoded.planes[0]))
+        return encoded.values().astype(dtype)
+
+    def _moved(self, function: Callable[[jax.Array], jax.Array]) -> FlyteArray:
+        return jax.tree.map(lambda leaf: function(jnp.asarray(leaf)), self)
+
+    def _set(self, index: Any, values: Any, options: dict[str, Any]) -> FlyteArray:
+        for w in filter(is_flyte, (self, values)):
+            check_x64(w.format)
+        values = unpack(values) if is_flyte(values) else values
+        new = set_elements(unpack(self), self.format, index, values, options)
+        return FlyteArray(self.format, *new)
 
     def __getitem__(self, index: Any) -> FlyteArray:
-        return move(lambda leaf: leaf[index], self)
+        return self._moved(lambda leaf: leaf[index])
 
     def __len__(self) -> int:
         return len(self._planes[0])
@@ -148,27 +157,11 @@ class FlyteArray(Elementwise):
         # Python's default waits for an IndexError, but JAX clamps indices.
         return (self[i] for i in range(len(self)))
 
-    def __eq__(self, other: object) -> Any:
-        from flyte_jax._comparison import compare
-
-        return compare(self, other, operator.eq)
-
-    def __ne__(self, other: object) -> Any:
-        from flyte_jax._comparison import compare
-
-        return compare(self, other, operator.ne)
-
-    __hash__ = object.__hash__  # By identity, so that a flyte can be a static argument.
-
     def __matmul__(self, other: FlyteArray | ArrayLike) -> jax.Array:
-        from flyte_jax._ops.matmul import matmul
-
-        return matmul(self, other)
+        return multiply(as_matrix(self, "a"), as_matrix(other, "b"))
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        from flyte_jax._ops.matmul import matmul
-
-        return matmul(other, self)
+        return multiply(as_matrix(other, "a"), as_matrix(self, "b"))
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
@@ -185,6 +178,7 @@ class FlyteArray(Elementwise):
         return describe(self.format, self._planes)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Format]:
+        refuse_arithmetic()
         keys = map(jax.tree_util.GetAttrKey, (*self.format.plane_names, "tap"))
         return list(zip(keys, (*self._planes, self._tap), strict=True)), self.format
 
@@ -210,7 +204,7 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def unpack(w: FlyteArray) -> tuple[bits.Planes, jax.Array | None]:
+def unpack(w: FlyteArray) -> Encoded:
     """Returns the planes of `w`, which carry no derivative, and the tap that takes it for them."""
     if any(plane is None for plane in w._planes):
         raise TypeError(
@@ -228,19 +222,24 @@ def unpack(w: FlyteArray) -> tuple[bits.Planes, jax.Array | None]:
             "FlyteArray: apply them to fj.decode_tree(tree)."
         )
     if w._tap is None:
-        return refuse_tangents(w._planes, _USE_FJ_GRAD), None
-    return lax.stop_gradient(w._planes), mark_read(w._tap)
+        return Encoded(refuse_tangents(w._planes, _USE_FJ_GRAD))
+    return Encoded(lax.stop_gradient(w._planes), mark_read(w._tap))
 
 
-def move(function: Callable[..., jax.Array], *flytes: FlyteArray) -> FlyteArray:
-    """Returns the flyte whose every leaf is `function` of that leaf of each of `flytes`.
+def leaves_of(w: FlyteArray) -> Encoded:
+    """Returns the leaves of `w` for moving them. Unlike `unpack`, that is not reading the flyte."""
+    return Encoded(w._planes, w._tap)
 
-    The flytes have one format, and `function` only moves elements. If some have a tap, the others
-    are constants, and get a tap of zeros.
-    """
-    if any(w._tap is not None for w in flytes):
-        flytes = tuple(_with_zero_tap(w) if w._tap is None else w for w in flytes)
-    return jax.tree.map(lambda *leaves: function(*map(jnp.asarray, leaves)), *flytes)
+
+def as_matrix(x: Any, name: str) -> Matrix:
+    """Returns a flyte or an array of floats as the operand of a product. Errors call it `name`."""
+    if not is_flyte(x):
+        return plain_matrix(x, name)
+    check_x64(x.format)
+    if (source := transpose_source(x)) is not None:
+        return as_matrix(source, name).mT
+    planes, tap = unpack(x)
+    return Matrix(planes, is_flyte=True, tap=tap)
 
 
 def transpose_source(w: FlyteArray) -> FlyteArray | None:
@@ -258,12 +257,3 @@ def is_flyte(x: Any) -> bool:
 
 def _on_host(x: Any) -> Any:
     return np.asarray(x.astype(x.dtype)) if is_flyte(x) else x
-
-
-def _with_zero_tap(w: FlyteArray) -> FlyteArray:
-    planes, _ = unpack(w)
-    return FlyteArray(w.format, planes, jnp.zeros_like(planes[0], w.dtype))
-
-
-def _tapped(value: jax.Array, tap: jax.Array | None) -> jax.Array:
-    return value if tap is None else with_tangent_of(value, tap)
