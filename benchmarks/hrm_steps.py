@@ -118,15 +118,15 @@ def _contenders(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _weights(config: hrm.Config) -> Params:
-    """Returns fresh flytes, with a TRM's output projections a quarter of their usual size.
+    """Returns fresh flytes. With one stack of blocks, output projections get a quarter of the size.
 
-    At full size its many passes are chaotic, and no two implementations would agree.
+    At full size such a model's many passes are chaotic, and no two implementations would agree.
     """
     params = hrm.init(jax.random.key(0), config, "flyte24")
 
     def shrink(path: jax.tree_util.KeyPath, weight: jax.Array) -> jax.Array:
         is_output = any(name in jax.tree_util.keystr(path) for name in ("o_proj", "down_proj"))
-        return weight / 4 if is_output and config.architecture == "trm" else weight
+        return weight / 4 if is_output and not config.H_layers else weight
 
     return fj.encode_like(jax.tree.map_with_path(shrink, fj.decode_tree(params)), params, None)
 

@@ -20,6 +20,7 @@ _COMMANDS = {
     "check": "Check and time the products on this device, and print a report.",
     "tune": "Find the fastest config of each product on this Hopper GPU, and print it.",
 }
+_CASE = "4096x4096x4096"
 _MEMORY_REMEDIES = {
     "check": "Run it when the device is free.",
     "tune": "Tune a smaller product, or use fewer --workers.",
@@ -55,8 +56,8 @@ def _parser() -> Parser:
     for command in convert, restore:
         command.add_argument("target", metavar="OUT", help="Write this file.")
         command.add_flag("overwrite", bool, "Replace OUT if it exists.", False)
-    help = "Tune these [BATCHx]MxKxN[:A@B[.T]], between commas."
-    tune.add_flag("cases", str, help, "4096x4096x4096")
+    help = f"Tune these [BATCHx]MxKxN[:A@B[.T]], between commas. Default: {_CASE}."
+    tune.add_flag("cases", str, help, repeated=True)
     tune.add_flag("seconds", float, "Start no trial after this many seconds.", 60)
     tune.add_flag("log", str, "Log every trial here, and go on from that log.", "build/sweep.jsonl")
     tune.add_flag("workers", int, "Compile in so many processes. Default: one a core, up to 14.")
@@ -80,7 +81,7 @@ def _run(args: argparse.Namespace) -> None:
         case "tune":
             from flyte_jax._cli.tune import tune
 
-            tune(args.cases.split(","), args.log, args.seconds, args.workers)
+            tune(",".join(args.cases or [_CASE]).split(","), args.log, args.seconds, args.workers)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,9 @@
 from flyte_jax._cli import terminal
 from flyte_jax._cli.parser import Parser
 from flyte_jax._cli.terminal import printable
-from flyte_jax._files import atomic, lookalikes
+from flyte_jax._files import atomic
 from flyte_jax._files.checkpoint import open_checkpoint
+from flyte_jax._files.excerpt import excerpt
 from flyte_jax._files.names import Filter, named_leaves
 from flyte_jax._measure.cases import Case, Operand, checked_error, exact_product, store, values
 from flyte_jax._measure.contenders import BF16X3, Contender, dot, float32_products, ours
@@ -28,11 +29,11 @@ __all__ = [
     "device_for",
     "dot",
     "exact_product",
+    "excerpt",
     "float32_products",
     "hopper_gpu",
     "host_times",
     "log_entries",
-    "lookalikes",
     "machine",
     "measure_kernels",
     "named_leaves",

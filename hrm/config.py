@@ -1,9 +1,7 @@
 """The shape of a model, in the field names of the authors' implementation."""
 
-import contextlib
 import dataclasses
 import math
-import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -11,6 +9,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
+from hrm import authors, upgrade
 from hrm.fields import check_choices, check_integers, check_numbers, documented, setting
 
 Level = Literal["L", "H"]  # The model's fast and slow level.
@@ -19,11 +18,6 @@ DATA_FIELDS = "seq_len", "vocab_size", "num_puzzle_identifiers"  # A dataset dec
 
 _DTYPES = "bfloat16", "float32"
 _LOSSES = "stablemax_cross_entropy", "softmax_cross_entropy"
-_NOT_ABOUT_THE_MODEL = "name", "batch_size"
-_TRM_CLASS = "TinyRecursiveReasoningModel_ACTV1"
-# The authors' defaults, where they are not ours.
-_THEIR_HRM = {"puzzle_emb_ndim": 0}
-_THEIR_TRM = {"puzzle_emb_ndim": 0, "puzzle_emb_len": 16, "H_layers": 0, "architecture": "trm"}
 
 
 @documented
@@ -130,16 +124,6 @@ class Config:
             raise ValueError(f"{sizes} Use a number of heads that divides the width.")
         if self.pos_encodings == "rope" and self.head_size % 2:
             raise ValueError(f"{sizes} RoPE turns pairs of features: give each head an even width.")
-        if not self.H_layers and self.architecture == "hrm":
-            raise ValueError(
-                "Got H_layers=0, as in a TRM, but the HRM's H level has blocks of its own. Use at "
-                "least 1, or architecture='trm'."
-            )
-        if self.mlp_t and self.architecture == "hrm":
-            raise ValueError(
-                "Got mlp_t=True, but the HRM has attention, and no MLP in its place. Use a TRM, or "
-                "a model that was trained with `mlp_t: False`."
-            )
         if self.mlp_t and self.qk_norm:
             raise ValueError(
                 "Got mlp_t=True and qk_norm=True, but a mixer has no queries. Use one."
@@ -158,20 +142,11 @@ class Config:
         The model is a TRM if `name` says so, or if `H_layers` is 0, unless `architecture` names
         another.
         """
-        values = {name: mapping[name] for name in mapping if name not in _NOT_ABOUT_THE_MODEL}
-        if isinstance(values.get("loss"), Mapping):
-            values["loss_type"] = values.pop("loss").get("loss_type")
         types = {field.name: field.type for field in dataclasses.fields(cls)}
-        if unknown := [name for name in values if name not in types]:
-            raise ValueError(f"Got unknown fields {unknown}. A model has {', '.join(types)}.")
-        values = {name: _resolve(value, types[name], values) for name, value in values.items()}
-        if missing := [name for name in ("seq_len", "vocab_size") if name not in values]:
-            raise ValueError(f"The config lacks {missing}. Add them from the data's dataset.json.")
-        name = mapping.get("name")
-        is_named = isinstance(name, str) and name.endswith(_TRM_CLASS)
-        is_other = values.get("architecture", "trm") != "trm"
-        is_trm = (is_named or values.get("H_layers") == 0) and not is_other
-        return cls(**{**(_THEIR_TRM if is_trm else _THEIR_HRM), **values})
+        return cls(**authors.config_fields(mapping, types))
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(upgrade.config(state))
 
     @property
     def head_size(self) -> int:
@@ -209,13 +184,3 @@ class Config:
 def sizes_of(description: object) -> dict[str, Any]:
     """Returns the fields of a `Config` that a dataset's description decides."""
     return {name: getattr(description, name) for name in DATA_FIELDS}
-
-
-def _resolve(value: Any, kind: Any, fields: Mapping[str, Any]) -> Any:
-    """Returns what a value from YAML means: that reads `1e-5` and `${.hidden_size}` as strings."""
-    if isinstance(value, str) and (reference := re.fullmatch(r"\$\{\.(\w+)\}", value)):
-        value = fields.get(reference[1], value)
-    if isinstance(value, str) and kind is float:
-        with contextlib.suppress(ValueError):  # The field's own check words the error.
-            return float(value)
-    return value

@@ -1,7 +1,10 @@
 """How a model is trained."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
+from hrm import upgrade
 from hrm.fields import check_choices, check_integers, check_numbers, documented, setting
 from hrm.model.weights import FORMATS
 
@@ -79,3 +82,6 @@ class Recipe:
         check_numbers(self, "lr_min_ratio", "extra_clues", "feedback_noise", most=1)
         check_choices(self, "weight_format", "moment_format", among=FORMATS)
         check_choices(self, "augment", "average_warmup", among=(True, False))
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(upgrade.recipe(state))

@@ -1,10 +1,12 @@
 """`flyte-jax convert`, `restore` and `inspect`: each does its work, and prints a table."""
 
 import math
+import os
 from collections.abc import Sequence
 
 from flyte_jax._cli.terminal import print_table, printable
 from flyte_jax._files import convert as conversion
+from flyte_jax._files.atomic import check_outside
 from flyte_jax._files.checkpoint import ChosenTensors, is_ordinary, open_checkpoint
 from flyte_jax._files.chunks import TensorSummary
 from flyte_jax._files.names import Filter
@@ -16,6 +18,7 @@ _ALIGNMENTS = "<<<><>>>"
 
 def convert(source: str, target: str, format: Format, filter: Filter, overwrite: bool) -> None:
     checkpoint = open_checkpoint(source, filter)
+    check_outside(target, [source] if os.path.isdir(source) else [])
     rows = conversion.convert(checkpoint, target, format, overwrite)
     _report(rows)
     _report_left_out(checkpoint)

@@ -10,7 +10,7 @@ _TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": F
 
 
 class Parser(argparse.ArgumentParser):
-    """An `ArgumentParser` that takes no abbreviation, and drops no value of a repeated flag.
+    """An `ArgumentParser` that takes no abbreviation, and knows which flags were given.
 
     Add flags with `add_flag` or `add_argument`, add commands with `add_command`, and call `parse`.
     A mistake prints one line and exits with status 2.
@@ -38,12 +38,14 @@ class Parser(argparse.ArgumentParser):
         *,
         required: bool = False,
         repeated: bool = False,
+        once: bool = False,
         **options: Any,
     ) -> None:
         """Adds `--name`, whose value `kind` converts from a string.
 
         A `bool` is a switch: `--name`, `--noname`, `--name=true` or `--name=false`. A `repeated`
-        flag collects its values in a list. Other `options` go to `add_argument`.
+        flag collects its values in a list. One that names a single input is given `once`. Of any
+        other flag, the last value counts. Other `options` go to `add_argument`.
         """
         if required:
             self._needed[name] = help
@@ -53,7 +55,7 @@ class Parser(argparse.ArgumentParser):
         else:
             flags, options = [f"--{name}"], {"type": kind, **options}
             help += "" if default is None else f" Default: {default}."
-        action = _Append if repeated else _Store
+        action = _Append if repeated else _StoreOnce if once else _Store
         help = help.replace("%", "%%")
         self.add_argument(*flags, action=action, default=default, help=help, **options)
 
@@ -89,15 +91,22 @@ class Parser(argparse.ArgumentParser):
 
 
 class _Store(argparse.Action):
-    """Stores a flag's value, and refuses a second value that differs from the first."""
+    """Stores a flag's value, and notes that it was given."""
 
     def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
         if flag:
             value = flag == self.option_strings[0] if self.nargs == 0 else value
-            first = vars(args).setdefault("given", {}).setdefault(self.dest, value)
-            if first is not value and first != value:
-                parser.error(f"--{self.dest} is given twice, as {first} and as {value}. Give one")
+            vars(args).setdefault("given", {})[self.dest] = value
         setattr(args, self.dest, value)
+
+
+class _StoreOnce(_Store):
+    """Refuses a second value, which would replace the first."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        if (first := args.given.get(self.dest, value)) != value:
+            parser.error(f"{flag} is given twice, as {first} and as {value}. Give one")
+        super().__call__(parser, args, value, flag)
 
 
 class _Append(argparse.Action):

@@ -1,6 +1,5 @@
 """An ordinary checkpoint, in one safetensors file or in shards, read one tensor at a time."""
 
-import collections
 import dataclasses
 import itertools
 import os

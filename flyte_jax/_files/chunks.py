@@ -68,7 +68,9 @@ def decode(w: FlyteArray, dtype: np.dtype) -> np.ndarray:
 
 
 def _is_encoded(dtype: np.dtype, format: Format, widen: bool) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > (1 if widen else format.itemsize)
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > (
+        1 if widen else format.itemsize
+    )
 
 
 def _round(

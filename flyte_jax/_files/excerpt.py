@@ -11,5 +11,6 @@ def excerpt(path: PathLike) -> str:
         start = stream.read(40)
     return (
         f"It has {os.path.getsize(path):,} bytes, and starts with {start!r}. Copy or download it "
-        "again: unpack an archive, and fetch the file behind a web page or a Git LFS pointer."
+        "again. Unpack it if it is an archive, run `git lfs pull` if it is a Git LFS pointer, and "
+        "fetch the raw file if it is a web page."
     )

@@ -10,13 +10,13 @@ import numpy as np
 
 from flyte_jax import _nnx
 from flyte_jax._array import is_flyte
-from flyte_jax._files.structure import is_function
 from flyte_jax._files import hugging_face
 from flyte_jax._files.atomic import PathLike
 from flyte_jax._files.checkpoint import is_ordinary, open_checkpoint
 from flyte_jax._files.chunks import round_leaf, round_tensor
 from flyte_jax._files.names import Filter, Patterns, named_leaves
 from flyte_jax._files.storage import TreeReader
+from flyte_jax._files.structure import is_function
 from flyte_jax._files.tensor_file import open_tensors
 from flyte_jax._formats import Format, as_format
 

@@ -7,7 +7,7 @@ import math
 import os
 import reprlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np

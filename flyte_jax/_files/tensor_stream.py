@@ -72,7 +72,10 @@ class TensorStream:
 @contextlib.contextmanager
 def stream_tensors(path: PathLike, overwrite: bool = True) -> Iterator[TensorStream]:
     """Yields a stream, whose tensors become the file `path` in one step if the block succeeds."""
-    with atomic.draft_file(path, overwrite=overwrite) as draft, tempfile.TemporaryFile(dir=draft.parent) as scratch:
+    with (
+        atomic.draft_file(path, overwrite=overwrite) as draft,
+        tempfile.TemporaryFile(dir=draft.parent) as scratch,
+    ):
         yield (stream := TensorStream(scratch))
         with open(draft, "wb") as output:
             stream._finish(path, output)

@@ -19,7 +19,8 @@ import jax
 import numpy as np
 
 import flyte_jax as fj
-from flyte_jax.internal import atomic, printable
+from flyte_jax.internal import atomic, named_leaves, printable
+from hrm import upgrade
 from hrm.checkpoints import array_store, manifest
 from hrm.config import DATA_FIELDS, Config
 from hrm.data import Description
@@ -52,6 +53,7 @@ class Checkpoint:
       score: Its exact accuracy and token accuracy in validation, if that chose it.
       fingerprints: The `Dataset.fingerprint` of each split that it was trained or validated on.
       origin: The absolute path of the checkpoint that its run began from, if any.
+      preset: The name of the preset that its run began with, if that is known.
     """
 
     params: Params = dataclasses.field(repr=False)
@@ -63,6 +65,7 @@ class Checkpoint:
     score: tuple[float, ...] = ()
     fingerprints: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
     origin: str | None = None
+    preset: str | None = None
 
     @property
     def weight_format(self) -> str:
@@ -80,6 +83,12 @@ class Checkpoint:
                     f"The model has {name} {own}, but this dataset has {other}. Use a dataset like "
                     "the model's, or train a model on this one."
                 )
+
+    def check_finite(self, remedy: str) -> None:
+        """Raises ValueError if a weight is infinite or NaN. A flyte is if its first plane is."""
+        for name, array in named_leaves(self.params):
+            if not np.isfinite(array).all():
+                raise ValueError(f"{name.removesuffix('.hi')} is not finite. {remedy}")
 
     def __str__(self) -> str:
         kind = "moving average" if self.averaged else "weights"
@@ -139,19 +148,24 @@ def why_none(parent: Path) -> str:
 
 
 def write(
-    parent: Path, checkpoint: Checkpoint, state: TrainState | None = None, number: int | None = None
+    parent: Path,
+    checkpoint: Checkpoint,
+    state: TrainState | None = None,
+    number: int | None = None,
+    overwrite: bool = True,
 ) -> None:
     """Replaces the checkpoint in `best` or `latest`. With `state`, a run can resume from it.
 
-    Its folder is named `number`, by default its step.
+    Its folder is named `number`, by default its step. Without `overwrite`, of two processes that
+    write that folder only one succeeds.
     """
     target = parent / str(checkpoint.step if number is None else number)
-    for leftover in drafts(parent):
+    for leftover in drafts(parent) if overwrite else ():
         shutil.rmtree(leftover)
     trees: dict[str, Any] = {"params": checkpoint.params}
     if state is not None:
         trees["training"] = state._replace(params=None)
-    with atomic.draft_folder(target) as draft:
+    with atomic.draft_folder(target, overwrite=overwrite) as draft:
         checksums = {name: array_store.write(draft / name, tree) for name, tree in trees.items()}
         manifest.write(draft, _fields(checkpoint) | {"checksums": checksums})
         _read_back(draft, trees)
@@ -183,14 +197,15 @@ def read_header(folder: Path) -> Checkpoint:
         description, recipe = fields["description"], fields["recipe"]
         return Checkpoint(
             {},
-            Config(**fields["config"]),
+            Config(**upgrade.config(fields["config"])),
             description and Description.from_json(json.dumps(description)),
-            recipe and Recipe(**recipe),
+            recipe and Recipe(**upgrade.recipe(recipe)),
             int(fields["step"]),
             bool(fields["averaged"]),
             tuple(map(float, fields["score"])),
             dict(fields["fingerprints"]),
             fields.get("origin"),
+            fields.get("preset"),
         )
 
 
@@ -214,6 +229,7 @@ def _fields(checkpoint: Checkpoint) -> dict[str, Any]:
         "averaged": checkpoint.averaged,
         "score": checkpoint.score,
         **({"origin": checkpoint.origin} if checkpoint.origin else {}),
+        **({"preset": checkpoint.preset} if checkpoint.preset else {}),
     }
 
 

@@ -1,6 +1,6 @@
 """Writes a model as the authors' implementation stores one: a state dictionary and its config."""
 
-import dataclasses
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ import yaml
 
 import flyte_jax as fj
 from flyte_jax.internal import atomic, named_leaves
+from hrm import authors, upgrade
 from hrm.checkpoints.checkpoint import Checkpoint
-from hrm.config import DATA_FIELDS, Config, sizes_of
+from hrm.config import DATA_FIELDS, Config, Level, sizes_of
 from hrm.model.architecture import Params
 from hrm.recipe import Recipe
 
@@ -22,27 +23,7 @@ OWN_SECTION = "flyte_jax"  # Their code ignores this key, and fails if `arch` ha
 FORMAT_VERSION = 1
 
 _PREFIX = "_orig_mod.model.inner."  # That of a compiled model inside its loss head.
-_CLASSES = {
-    "hrm": "hrm.hrm_act_v1@HierarchicalReasoningModel_ACTV1",
-    "trm": "recursive_reasoning.trm@TinyRecursiveReasoningModel_ACTV1",
-}
-_THEIR_MODEL_FIELDS = (
-    "puzzle_emb_ndim",
-    "hidden_size",
-    "num_heads",
-    "expansion",
-    "H_layers",
-    "L_layers",
-    "H_cycles",
-    "L_cycles",
-    "pos_encodings",
-    "rope_theta",
-    "rms_norm_eps",
-    "halt_max_steps",
-    "halt_exploration_prob",
-    "forward_dtype",
-)
-_THEIR_TRM_FIELDS = "puzzle_emb_len", "mlp_t", "no_ACT_continue"
+_FIRST_STATES: dict[str, Level] = {"H_init": "H", "L_init": "L"}
 _THEIR_RECIPE_FIELDS = (
     "lr",
     "lr_min_ratio",
@@ -74,14 +55,24 @@ def export_checkpoint(model: Checkpoint, path: Path) -> None:
     config_path, text = path.with_name(CONFIG_NAME), yaml.safe_dump(_settings(model))
     if path.exists() or path == config_path:
         raise ValueError(f"{path} is taken. Name a new file, such as model.safetensors.")
-    if config_path.exists() and config_path.read_bytes() != text.encode():
-        raise ValueError(f"{config_path} describes another model. Export to another folder.")
+    _check_config(config_path, text)
     path.parent.mkdir(parents=True, exist_ok=True)
-    arrays = {_PREFIX + name: array for name, array in state_dict(model.params).items()}
-    with atomic.open_file(path) as stream:
-        stream.write(safetensors.numpy.save(arrays, metadata={"format": "pt"}))
+    arrays = state_dict(model.params)
+    # The authors assign what they load, so their first states keep the type that they have here.
+    for name, level in _FIRST_STATES.items():
+        arrays[name] = arrays[name].astype(model.config.dtype(level))
+    with atomic.open_file(path, overwrite=False) as stream:
+        named = {_PREFIX + name: array for name, array in arrays.items()}
+        stream.write(safetensors.numpy.save(named, metadata={"format": "pt"}))
         stream.flush()  # If the weights do not fit, no config is left behind.
-        atomic.write_text(config_path, text)
+        with contextlib.suppress(FileExistsError):
+            atomic.write_text(config_path, text, overwrite=False)
+        _check_config(config_path, text)
+
+
+def _check_config(path: Path, text: str) -> None:
+    if path.exists() and path.read_bytes() != text.encode():
+        raise ValueError(f"{path} describes another model. Export to another folder.")
 
 
 def state_dict(params: Params) -> dict[str, np.ndarray]:
@@ -92,17 +83,20 @@ def state_dict(params: Params) -> dict[str, np.ndarray]:
 
 def own_options(model: Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the options in use that the authors' code lacks: the model's, and training's."""
+    unsupported = _theirs(model.config).unsupported.items()
     of_model = _own_config_fields(model.config)
+    of_model |= {name: value for name, value in unsupported if getattr(model.config, name) == value}
     of_training = _own_recipe_fields(model.recipe, model.config) if model.recipe else {}
     of_training |= {name: of_model.pop(name) for name in _ONLY_FOR_TRAINING if name in of_model}
     return of_model, of_training
 
 
 def _own_config_fields(config: Config) -> dict[str, Any]:
-    theirs = [*_their_model_fields(config), *DATA_FIELDS, "loss_type"]
-    theirs += ["architecture"] if config.architecture in _CLASSES else []
-    fields = (field for field in dataclasses.fields(config) if field.name not in theirs)
-    return {f.name: value for f in fields if (value := getattr(config, f.name)) != f.default}
+    """Returns the fields that their settings lack, but for those that `import` would fill in."""
+    theirs = [*_theirs(config).fields, *DATA_FIELDS, "loss_type"]
+    theirs += ["architecture"] if config.architecture in authors.BY_ARCHITECTURE else []
+    own = {name: value for name, value in vars(config).items() if name not in theirs}
+    return {name: value for name, value in own.items() if value != upgrade.CONFIG[name]}
 
 
 def _own_recipe_fields(recipe: Recipe, config: Config) -> dict[str, Any]:
@@ -112,13 +106,15 @@ def _own_recipe_fields(recipe: Recipe, config: Config) -> dict[str, Any]:
     return {name: own for name, value in theirs.items() if (own := getattr(recipe, name)) != value}
 
 
-def _their_model_fields(config: Config) -> tuple[str, ...]:
-    return _THEIR_MODEL_FIELDS + (_THEIR_TRM_FIELDS if config.architecture == "trm" else ())
+def _theirs(config: Config) -> authors.Implementation:
+    """Returns their code for the architecture. One of your own is written as their HRM is."""
+    other = authors.HRM._replace(name=config.architecture, unsupported={})
+    return authors.BY_ARCHITECTURE.get(config.architecture, other)
 
 
 def _their_average(recipe: Recipe, config: Config) -> dict[str, Any]:
     """Returns the settings of the weights' moving average, which only the TRM's code has."""
-    has_one = config.architecture == "trm" and recipe.average_decay
+    has_one = _theirs(config).has_average and recipe.average_decay
     return {"ema": True, "ema_rate": recipe.average_decay} if has_one else {}
 
 
@@ -128,11 +124,11 @@ def _settings(model: Checkpoint) -> dict[str, Any]:
     epoch = description.total_groups * description.mean_puzzle_examples if description else 0
     return {
         "arch": {
-            "name": _CLASSES.get(config.architecture, config.architecture),
+            "name": _theirs(config).name,
             "loss": {"name": "losses@ACTLossHead", "loss_type": config.loss_type},
-            **{name: getattr(config, name) for name in _their_model_fields(config)},
+            **{name: getattr(config, name) for name in _theirs(config).fields},
         },
-        **({"data_paths": []} if config.architecture == "trm" else {"data_path": ""}),
+        **_theirs(config).data_setting,
         "global_batch_size": recipe.batch_size,
         "epochs": max(1, round(recipe.steps * recipe.batch_size / epoch)) if epoch else 1,
         **{name: getattr(recipe, name) for name in _THEIR_RECIPE_FIELDS},

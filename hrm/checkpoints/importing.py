@@ -11,7 +11,8 @@ import numpy as np
 import safetensors
 import yaml
 
-from flyte_jax.internal import lookalikes
+from flyte_jax.internal import excerpt
+from hrm import authors
 from hrm.checkpoints.checkpoint import Checkpoint
 from hrm.checkpoints.exporting import FORMAT_VERSION, OWN_SECTION
 from hrm.config import DATA_FIELDS, Config
@@ -47,6 +48,8 @@ def import_checkpoint(
     Each of the last three arguments overrides the config file, unless it is None.
     """
     arrays, (fields, stored_format, stored) = read_arrays(path), _read_settings(config_path)
+    if stored and description and stored.identifiers_digest != description.identifiers_digest:
+        stored.check_compatible(description)
     if stored and seq_len in (None, stored.seq_len):
         description = description or stored
     for field, suffix in _HEIGHTS.items():
@@ -67,14 +70,21 @@ def import_checkpoint(
             "--data, or give --seq_len: 81 for Sudoku, 900 for mazes and ARC."
         )
     config = Config.from_reference(fields)
+    if missing := [name for name in authors.REQUIRED_FIELDS if name not in fields]:
+        raise ValueError(
+            f"{config_path} lacks {', '.join(missing)}, which the weights in {path} do not show. "
+            "Add what the model was trained with."
+        )
     params = weights.from_state_dict(arrays, config, weight_format or stored_format)
-    return Checkpoint(params, config, description)
+    model = Checkpoint(params, config, description)
+    model.check_finite(f"The weights in {path} are damaged, or their training diverged.")
+    return model
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Returns a file's arrays by name. Its contents tell its format: the authors use no suffix."""
     with path.open("rb") as file:
-        start = file.read(lookalikes.SNIFF_BYTES)
+        start = file.read(9)
     try:
         if start[8:9] == b"{":
             with safetensors.safe_open(path, framework="numpy") as tensors:
@@ -86,9 +96,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise ValueError(f"Cannot read {path}: {error}. Copy or export it again.") from error
     if start.startswith((b"PK", b"\x80")):
         return _read_torch(path)
-    if lookalike := lookalikes.identify(start):
-        raise ValueError(f"{path} is {lookalike}")
-    raise ValueError(f"{path} is not a safetensors, npz or PyTorch file. Name the model's weights.")
+    raise ValueError(f"{path} is not a safetensors, npz or PyTorch file. {excerpt(path)}")
 
 
 def _is_npz(path: Path) -> bool:
@@ -123,8 +131,6 @@ def _read_settings(path: Path) -> _Settings:
     """Reads a YAML or JSON file. The model's fields are its `arch` section, or all of it."""
     with path.open("rb") as file:
         data = file.read(_MAX_CONFIG_BYTES + 1)
-    if lookalike := lookalikes.identify(data):
-        raise ValueError(f"{path} is {lookalike}")
     if len(data) > _MAX_CONFIG_BYTES:
         raise ValueError(
             f"{path} is over the limit of {_MAX_CONFIG_BYTES >> 20} MiB for a config. Name the "
@@ -135,12 +141,14 @@ def _read_settings(path: Path) -> _Settings:
         is_json = data.lstrip().startswith(b"{")
         fields = json.loads(data) if is_json else yaml.safe_load(data)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise ValueError(f"{path} is not plain YAML or JSON: {error}") from None
+        raise ValueError(f"{path} is not plain YAML or JSON: {error}. {excerpt(path)}") from None
     own = None
     if isinstance(fields, Mapping):
         own, fields = fields.get(OWN_SECTION), fields.get("arch", fields)
     if not isinstance(fields, Mapping):
-        raise ValueError(f"{path} has no model's fields. Name the authors' all_config.yaml.")
+        raise ValueError(
+            f"{path} has no model's fields, as the authors' all_config.yaml has. {excerpt(path)}"
+        )
     return _with_own_section(path, dict(fields), own) if own else _Settings(dict(fields))
 
 

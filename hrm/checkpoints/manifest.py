@@ -5,7 +5,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from flyte_jax.internal import atomic, lookalikes
+from flyte_jax.internal import atomic
 
 NAME = "checkpoint.json"
 FORMAT_VERSION = 2
@@ -27,12 +27,10 @@ def write(folder: Path, fields: dict[str, Any]) -> None:
 def read(folder: Path) -> dict[str, Any]:
     """Returns the fields of a manifest of any version, as the newest version has them."""
     data = (folder / NAME).read_bytes()
-    if lookalike := lookalikes.identify(data):
-        raise ValueError(f"{NAME} is {lookalike.rstrip('.')}")
     try:
         fields = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{NAME} is not JSON ({error})") from None
+        raise ValueError(f"{NAME} is not JSON ({error}), and starts with {data[:40]!r}") from None
     if (version := fields["format_version"]) not in (1, FORMAT_VERSION):
         raise VersionError(
             f"The checkpoint {folder} has format version {version!r}, but this release reads "

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from flyte_jax.internal import named_leaves
 from hrm import parallel
@@ -53,9 +52,7 @@ def _check_weights(model: Checkpoint) -> None:
         raise ValueError(
             f"The params do not fit the config: {cause}. Pass a tree like that of hrm.init."
         ) from None
-    for name, array in named_leaves(model.params):
-        if not np.isfinite(array).all():
-            raise ValueError(f"{name} is not finite. Train again with a lower learning rate.")
+    model.check_finite("Train again with a lower learning rate.")
 
 
 def _check_target(path: Path) -> None:

@@ -15,8 +15,8 @@ def define_flags(parser: Parser) -> None:
     help = "Take the puzzles from this file, or for arc this folder. It may be repeated."
     add("input", options.path, help, repeated=True)
     add("generate", str, "Generate the puzzles instead: sudoku4, sudoku9 or maze.")
-    help = "Use this file as the test set. No other split gets its puzzles."
-    add("test_input", options.path, help)
+    help = "Use this file as the test set. No other split gets its puzzles. It may be repeated."
+    add("test_input", options.path, help, repeated=True)
     help = "Train on this many puzzles. Default: the rest of --input, or 1,000 generated."
     add("count", int, help)
     add("valid_count", int, "Validate on this many puzzles. Default: a tenth, up to 500.")
@@ -28,5 +28,4 @@ def define_flags(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    one_input = {"input": args.input[0]} if len(args.input or ()) == 1 else {}
-    print(data.build(**args.given | one_input))
+    print(data.build(**args.given))

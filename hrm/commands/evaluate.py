@@ -6,6 +6,7 @@ import json
 import math
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -13,10 +14,10 @@ from tqdm import tqdm
 
 from flyte_jax.internal import Parser, atomic
 from hrm import data, parallel, tasks
-from hrm.checkpoints.checkpoint import Checkpoint, locate, read, read_header
+from hrm.checkpoints.checkpoint import BEST, LATEST, Checkpoint, locate, read, read_header
 from hrm.commands import options, thinking
 from hrm.commands.report import ScoreReport
-from hrm.model import voting
+from hrm.data._directory import load_intact, peek
 from hrm.model.architecture import Sums
 from hrm.model.segments import Choices
 from hrm.tasks import _lookup
@@ -36,7 +37,7 @@ class _Example(NamedTuple):
 def define_flags(parser: Parser) -> None:
     add = parser.add_flag
     options.define_checkpoint(parser)
-    add("data", options.path, "Name the dataset's folder.", required=True)
+    add("data", options.path, "Name the dataset's folder.", required=True, once=True)
     add("split", str, "Score this split: train, valid or test.", "test")
     add("batch_size", int, "Score this many puzzles at a time. Default: as in training.")
     add("limit", int, "Score only this many puzzles from the start, with their stored variants.")
@@ -52,13 +53,14 @@ def run(args: argparse.Namespace) -> None:
     for name, value in options.given(args, ["batch_size", "limit"]).items():
         if value < 1:
             raise ValueError(f"Got --{name}={value}. Use at least 1.")
-    dataset, (step_folder, notice) = data.load(folder, args.split), locate(path)
+    dataset, (step_folder, notice) = load_intact(folder, args.split), locate(path)
     task, header = _task_of(dataset), read_header(step_folder)
     vote = None if args.split == "train" else task.vote
     _check_outputs(args, votes=vote is not None)
     header.check_reads(dataset.description)
+    notice = " ".join(filter(None, [notice, _other_training_split(args, header)]))
     budget = Budget(thinking.config(args, header.config).halt_max_steps, args.votes)
-    symmetries = voting.symmetries(task, args.votes, header.config)
+    symmetries = thinking.symmetries(args, task, header.config)
     checkpoint = read(step_folder)
 
     sums: list[Choices[Sums]] = []
@@ -107,7 +109,27 @@ def _check_outputs(args: argparse.Namespace, votes: bool) -> None:
     if len(set(map(os.path.realpath, paths))) < len(paths):
         raise ValueError(f"--predictions and --submission are both {paths[0]}. Name two files.")
     for path in paths:
+        atomic.check_outside(path, [args.data, args.checkpoint, _run_of(args.checkpoint)])
         atomic.check_writable(path)
+
+
+def _run_of(path: str) -> Path:
+    """Returns the run's folder, if `path` is its best or latest checkpoint, and else `path`."""
+    folder = Path(path).resolve()
+    return next((x.parent for x in (folder, folder.parent) if x.name in (BEST, LATEST)), folder)
+
+
+def _other_training_split(args: argparse.Namespace, model: Checkpoint) -> str | None:
+    """Says so if the dataset's training split is not the one that the model was trained on."""
+    trained = model.fingerprints.get("train")
+    if not trained or "train" not in data.splits(args.data):
+        return None
+    if (found := peek(args.data, "train").fingerprint) == trained:
+        return None
+    return (
+        f"The run's training split was another: its fingerprint was {trained[:12]}, and that of "
+        f"{args.data} is {found[:12]}. So the model may have been trained on these puzzles."
+    )
 
 
 def _examples(

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from flyte_jax.internal import Parser, printable
+from flyte_jax.internal import Parser, atomic, printable
 from hrm.checkpoints import checkpoint, exporting
 from hrm.commands import options
 
@@ -20,6 +20,7 @@ def run(args: argparse.Namespace) -> None:
     folder, notice = checkpoint.locate(path)
     if notice:
         print(printable(notice))
+    atomic.check_outside(out, [path])
     exporting.export_checkpoint(model := checkpoint.read(folder), out)
     print(f"Wrote {model} to {printable(out)}, and {exporting.CONFIG_NAME} beside it.")
     of_model, of_training = exporting.own_options(model)

@@ -3,17 +3,23 @@
 import argparse
 from pathlib import Path
 
-from flyte_jax.internal import Parser, printable
-from hrm import data
+from flyte_jax.internal import Parser, atomic, printable
 from hrm.checkpoints import checkpoint
 from hrm.checkpoints.exporting import CONFIG_NAME
 from hrm.checkpoints.importing import import_checkpoint
 from hrm.commands import options
+from hrm.data._directory import peek
 
 
 def define_flags(parser: Parser) -> None:
     add, path = parser.add_flag, options.path
-    add("input", path, "Name the weights: a safetensors, npz or PyTorch file.", required=True)
+    add(
+        "input",
+        path,
+        "Name the weights: a safetensors, npz or PyTorch file.",
+        required=True,
+        once=True,
+    )
     add("out", path, "Name a new folder for the checkpoint.", required=True)
     add("config", path, f"Name the config, in YAML or JSON. Default: {CONFIG_NAME} beside --input.")
     add("data", path, "Name the dataset that the model was trained on.")
@@ -24,12 +30,13 @@ def define_flags(parser: Parser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     path, out = Path(args.input), Path(args.out)
-    if out.is_file() or any(entry.is_file() for entry in out.rglob("*")):
+    if not atomic.is_vacant(out):
         raise ValueError(f"{out} already has files. Name a new folder.")
     config = Path(args.config or path.parent / CONFIG_NAME)
     if path.exists() and not config.exists():
         raise ValueError(f"There is no {config}. Name the model's config with --config.")
-    description = args.data and data.load(args.data, data.splits(args.data)[0]).description
+    atomic.check_outside(out, filter(None, [path, config, args.data]))
+    description = args.data and peek(args.data).description
     model = import_checkpoint(path, config, description or None, args.seq_len, args.weight_format)
-    checkpoint.write(out / checkpoint.BEST, model)
+    checkpoint.write(out / checkpoint.BEST, model, overwrite=False)
     print(f"Wrote {printable(out)}, with {model.weight_format} weights.")

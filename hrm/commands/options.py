@@ -10,7 +10,7 @@ from hrm import fields
 from hrm.config import Config
 from hrm.model import forward
 from hrm.tiers.memory import MemoryTierManager, Plan
-from hrm.training.presets import PRESETS
+from hrm.training.presets import DEFAULT, PRESETS
 
 
 def path(text: str) -> str:
@@ -27,7 +27,7 @@ def given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
 
 def define_checkpoint(parser: Parser) -> None:
     help = "Read this run's best checkpoint, or name the `best` or `latest` folder inside the run."
-    parser.add_flag("checkpoint", path, help, required=True)
+    parser.add_flag("checkpoint", path, help, required=True, once=True)
 
 
 def define_fields(parser: Parser, cls: Any, names: Collection[str]) -> None:
@@ -39,7 +39,7 @@ def define_fields(parser: Parser, cls: Any, names: Collection[str]) -> None:
 
 def define_preset(parser: Parser) -> None:
     help = "Start from this model and recipe, which other flags override."
-    parser.add_flag("preset", str, help, "small", choices=PRESETS)
+    parser.add_flag("preset", str, help, DEFAULT, choices=PRESETS)
 
 
 def define_plan(parser: Parser) -> None:

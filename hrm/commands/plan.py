@@ -3,9 +3,10 @@
 import argparse
 
 from flyte_jax.internal import Parser
-from hrm import data, fields, tasks
+from hrm import fields, tasks
 from hrm.commands import options
 from hrm.config import Config, sizes_of
+from hrm.data._directory import peek
 from hrm.recipe import Recipe
 from hrm.training.presets import PRESETS
 
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     preset, kind = PRESETS[args.preset], tasks.find("sudoku").generators["sudoku9"].kind
     sizes = {"seq_len": kind.seq_len, "vocab_size": kind.vocab_size}
     if args.data:
-        sizes = sizes_of(data.load(args.data, data.splits(args.data)[0]).description)
+        sizes = sizes_of(peek(args.data).description)
     overrides = options.given(args, fields.names(Config))
     config = Config(**{**preset.config, **sizes, **overrides})
     recipe = Recipe(**{"steps": 1, **preset.recipe, **options.given(args, ["batch_size"])})

@@ -14,7 +14,8 @@ class ScoreReport:
     """A checkpoint's scores on the first `limit` puzzles, or all, of a split of the folder `data`.
 
     `scores` has `first_halt`, `all_steps` and, if it was asked for, `most_confident`. `tally` is
-    there if the task votes, and `notice` if the checkpoint is not the run's best.
+    there if the task votes, and `notice` if the checkpoint is not the run's best or the data is
+    not the run's.
     """
 
     checkpoint: Checkpoint

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from hrm import data, tasks
 from hrm.checkpoints.checkpoint import Checkpoint, load_checkpoint, locate, read_header
 from hrm.commands import options, thinking
 from hrm.config import Config
-from hrm.model import voting
+from hrm.data._directory import peek
 from hrm.model.inference import each_segment, predict
 from hrm.model.segments import Prediction
 from hrm.tasks import _sources
@@ -52,12 +52,12 @@ def run(args: argparse.Namespace) -> None:
     path, files = args.checkpoint, args.files
     header = read_header(locate(path)[0])  # The weights may be large, so the puzzles come first.
     task, config = _task_of(header), thinking.config(args, header.config)
-    voting.symmetries(task, args.votes, config)  # A refusal must not wait for the puzzles.
+    thinking.symmetries(args, task, config)  # A refusal must not wait for the puzzles.
     if args.trace and (args.most_confident or args.votes > 1):
         flag = "--most_confident" if args.most_confident else f"--votes={args.votes}"
         raise ValueError(f"--trace follows one run to its first halt. Leave out {flag}.")
-    ids = _identifiers(args.data, header) if args.data else {}
-    puzzles = [puzzle for file in files or ["-"] for puzzle in _read(task, file, header, ids)]
+    known = _Known(args.data, header) if args.data else None
+    puzzles = [puzzle for file in files or ["-"] for puzzle in _read(task, file, header, known)]
     model = dataclasses.replace(load_checkpoint(path), config=config)
     flaws = [task.find_flaw and task.find_flaw(puzzle.inputs) for puzzle in puzzles]
     sound = [puzzle for puzzle, flaw in zip(puzzles, flaws, strict=True) if not flaw]
@@ -72,9 +72,8 @@ def run(args: argparse.Namespace) -> None:
             if verdict := task.score and task.score(puzzle.inputs, tokens):
                 caption += f", {verdict.reason}"
             print(f"# {puzzle.place}: {caption}\n{task.show(tokens)}\n")
-        solved += bool(verdict and verdict.solved)
-    outcome = f"Solved {solved:,}" if task.score else f"Answered {len(sound):,}"
-    print(f"# {outcome} of {len(puzzles):,}.")
+        solved += verdict.solved if verdict else task.is_answer(tokens)
+    print(f"# {'Solved' if task.score else 'Answered'} {solved:,} of {len(puzzles):,}.")
 
 
 def _caption(args: argparse.Namespace, config: Config, q_halt: float, steps: int) -> str:
@@ -117,17 +116,44 @@ def _task_by_size(config: Config) -> str:
     )
 
 
-def _identifiers(folder: str, model: Checkpoint) -> dict[str, int]:
-    """Returns the model's row of the puzzle embedding for each puzzle's name in a dataset."""
-    dataset = data.load(folder, data.splits(folder)[0])
-    model.check_reads(dataset.description)
-    return {name: row for row, name in enumerate(dataset.names)}
+class _Known:
+    """The named puzzles of a dataset that a model was trained on."""
+
+    def __init__(self, folder: str, model: Checkpoint) -> None:
+        self._splits = [peek(folder, split) for split in data.splits(folder)]
+        model.check_reads(self._splits[0].description)
+        self.identifiers = {name: row for row, name in enumerate(self._splits[0].names)}
+
+    def examples(self, name: str) -> list[np.ndarray]:
+        """Returns the inputs and the labels that all splits have for a puzzle."""
+        parts = [split.examples_of(self.identifiers[name]) for split in self._splits]
+        return [np.concatenate([part[field] for part in parts]) for field in ("inputs", "labels")]
+
+
+def _identifier(
+    task: tasks.Task, question: tasks.Question, known: _Known | None, place: str
+) -> int:
+    """Returns a question's row of the puzzle embedding, or raises if the model has none for it."""
+    if not (name := question.puzzle):
+        return 0
+    if not known:
+        cause = "--data is missing"
+    elif name not in known.identifiers:
+        cause = "--data has no task of that name"
+    elif task.is_known and not task.is_known(question, *known.examples(name)):
+        cause = "the task of that name in --data has other demonstrations"
+    else:
+        return known.identifiers[name]
+    raise ValueError(
+        f"{place}: {cause}. A model knows a task only from training on its examples. "
+        "Give --data=DIR, a dataset that has the task and that the model was trained on."
+    )
 
 
 def _read(
-    task: tasks.Task, file: str, model: Checkpoint, ids: Mapping[str, int]
+    task: tasks.Task, file: str, model: Checkpoint, known: _Known | None
 ) -> Iterator[_Puzzle]:
-    """Yields the puzzles of a file. They must be of the model's size, and any name in `ids`."""
+    """Yields the puzzles of a file. They must be of the model's size, and any name `known`."""
     if file == "-":
         if sys.stdin.isatty():
             print("Type or paste a puzzle, and then press Ctrl-D.", file=sys.stderr)
@@ -146,13 +172,7 @@ def _read(
                 f"{config.seq_len} cells, with a vocabulary of {config.vocab_size}. Use a "
                 f"checkpoint that was trained on {kind.title}."
             )
-        if question.puzzle and question.puzzle not in ids:
-            cause = "--data has no task of that name" if ids else "--data is missing"
-            raise ValueError(
-                f"{place}: {cause}. A model knows a task only from training on its examples. "
-                "Give --data=DIR, a dataset that has the task and that the model was trained on."
-            )
-        yield _Puzzle(place, question.inputs, ids[question.puzzle] if question.puzzle else 0)
+        yield _Puzzle(place, question.inputs, _identifier(task, question, known, place))
 
 
 def _answers(

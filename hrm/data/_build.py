@@ -1,6 +1,9 @@
 """Builds a dataset: a task makes its contents, and the writer stores them."""
 
-from flyte_jax.internal import printable
+import os
+from collections.abc import Sequence
+
+from flyte_jax.internal import atomic, printable
 from hrm import tasks
 from hrm.data import _writer
 from hrm.data._directory import SPLITS
@@ -12,8 +15,8 @@ def build(
     out: PathLike,
     *,
     task: str | None = None,
-    input: PathLike | None = None,
-    test_input: PathLike | None = None,
+    input: PathLike | Sequence[PathLike] | None = None,
+    test_input: PathLike | Sequence[PathLike] | None = None,
     generate: str | None = None,
     count: int | None = None,
     valid_count: int | None = None,
@@ -24,13 +27,15 @@ def build(
 ) -> str:
     """Writes a dataset to the folder `out`, and returns a summary to print.
 
-    The arguments are the flags of `python -m hrm data`. A mistake in them or in a file raises
-    ValueError, and a failure to write raises OSError. Either way, `out` is as it was.
+    The arguments are the flags of `python -m hrm data`. `input` and `test_input` may be lists. A
+    mistake in them or in a file raises ValueError, and a failure to write raises OSError. Either
+    way, `out` is as it was.
     """
-    name = _choose_task(task, input, generate)
+    inputs, test_inputs = _paths(input), _paths(test_input)
+    name = _choose_task(task, next(iter(inputs), None), generate)
     request = tasks.BuildOptions(
-        input=input,
-        test_input=test_input,
+        inputs=inputs,
+        test_inputs=test_inputs,
         generate=generate,
         count=count,
         valid_count=valid_count,
@@ -39,6 +44,7 @@ def build(
         seed=seed,
     )
     _writer.check_target(out, overwrite)
+    atomic.check_outside(out, inputs + test_inputs)
     chosen = tasks.find(name)
     try:
         contents = chosen.make(request) if chosen.make else _splitting.make(chosen, request)
@@ -56,6 +62,10 @@ def summary(out: PathLike, contents: tasks.Contents, groups: dict[str, int]) -> 
     sizes = ", ".join(f"{groups.get(split, 0):,} {split}" for split in SPLITS)
     lines = f"Wrote {contents.kind.title} to {out}: {sizes}.", *contents.notes
     return "\n".join(map(printable, lines))
+
+
+def _paths(paths: PathLike | Sequence[PathLike] | None) -> list[PathLike]:
+    return [paths] if isinstance(paths, str | os.PathLike) else list(dict.fromkeys(paths or ()))
 
 
 def _choose_task(task: str | None, input: PathLike | None, generate: str | None) -> str:

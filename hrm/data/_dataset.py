@@ -102,6 +102,12 @@ class Dataset:
             batch = self._gather(examples, puzzles)
             yield {name: _pad(batch[name], batch_size, fill) for name, fill in fills.items()}
 
+    def examples_of(self, identifier: int) -> Batch:
+        """Returns all the examples that have a puzzle identifier."""
+        (puzzles,) = np.nonzero(self._identifiers == identifier)
+        examples = [x for i in puzzles for x in range(*self._puzzle_starts[i : i + 2])]
+        return self._gather(np.array(examples, int), puzzles.repeat(self._sizes(puzzles)))
+
     def _round_steps(self, batch_size: int) -> int:
         groups, puzzles = len(self._group_starts) - 1, len(self._identifiers)
         epoch_examples = groups * len(self) // puzzles

@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import reprlib
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from flyte_jax.internal import lookalikes
+from flyte_jax.internal import atomic, excerpt
 from hrm import tasks
 from hrm.data import _checksums
 from hrm.data._dataset import Dataset
@@ -24,7 +25,7 @@ _SAMPLED_EXAMPLES = 64  # Of each set, to tell the task of data that names none.
 
 def splits(directory: PathLike) -> list[str]:
     """Returns those of "train", "valid" and "test" that the dataset has."""
-    root = Path(directory)
+    root = atomic.find_folder(directory)
     if found := [split for split in SPLITS if (root / split).is_dir()]:
         return found
     if (root / "dataset.json").exists():
@@ -38,19 +39,40 @@ def splits(directory: PathLike) -> list[str]:
 def load(directory: PathLike, split: str) -> Dataset:
     """Opens the split "train", "valid" or "test". Its examples stay on disk, memory-mapped.
 
-    It warns if a file differs from the checksum that the split was built with.
+    It reads each file once, and warns if one differs from the checksum that it was built with.
     """
+    dataset, changes = _open(directory, split, verify=True)
+    if changes:
+        warnings.warn(changes, stacklevel=2)
+    return dataset
+
+
+def load_intact(directory: PathLike, split: str) -> Dataset:
+    """As `load`, for training and scoring: a file that has changed is a ValueError."""
+    dataset, changes = _open(directory, split, verify=True)
+    if changes:
+        raise ValueError(changes)
+    return dataset
+
+
+def peek(directory: PathLike, split: str | None = None) -> Dataset:
+    """As `load`, without reading the files through. By default it opens the first split."""
+    return _open(directory, split or splits(directory)[0], verify=False)[0]
+
+
+def _open(directory: PathLike, split: str, verify: bool) -> tuple[Dataset, str | None]:
     if split not in (present := splits(directory)):
         raise ValueError(f"{directory} has no split {split!r}. Choose from {', '.join(present)}.")
-    folder = Path(directory, split)
+    folder = atomic.find_folder(directory) / split
     fields = _read_json(folder / "dataset.json", dict)
     description, names = _describe(folder, fields)
     sets = [_read_set(folder, name, description) for name in description.sets]
     paths = [array_path(folder, name, field) for name in description.sets for field in FIELDS]
-    _checksums.warn_of_changes(folder, fields, description.identifiers_digest, paths)
+    digest = description.identifiers_digest
+    changes = _checksums.changes(folder, fields, digest, paths) if verify else None
     if "task" not in fields:
         description = dataclasses.replace(description, task=_recognise(sets, description))
-    return Dataset(str(folder), description, sets, names)
+    return Dataset(str(folder), description, sets, names), changes
 
 
 def array_path(folder: Path, set_name: str, field: str) -> Path:
@@ -66,10 +88,8 @@ def _check_is_file(path: Path) -> None:
         raise _malformed(path, "it is not a file" if path.exists() else "it is missing")
 
 
-def _check_not_lookalike(path: Path) -> None:
-    with path.open("rb") as stream:
-        if lookalike := lookalikes.identify(stream.read(lookalikes.SNIFF_BYTES)):
-            raise ValueError(f"Cannot load {path}: it is {lookalike}") from None
+def _refused(path: Path, cause: str) -> ValueError:
+    return ValueError(f"Cannot load {path}: {cause}. {excerpt(path)}")
 
 
 def _read_json(path: Path, kind: type) -> Any:
@@ -77,8 +97,7 @@ def _read_json(path: Path, kind: type) -> Any:
     try:
         value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        _check_not_lookalike(path)
-        raise _malformed(path, f"it is not JSON ({error})") from None
+        raise _refused(path, f"it is not JSON ({error})") from None
     if not isinstance(value, kind):
         raise _malformed(path, f"it must hold a {kind.__name__}, but holds {reprlib.repr(value)}")
     return value
@@ -125,22 +144,12 @@ def _map_integers(path: Path, ndim: int) -> np.ndarray:
     except PermissionError:
         raise
     except Exception as error:  # NumPy's header parser lets many kinds of error through.
-        _check_not_lookalike(path)
-        raise _malformed(path, _diagnose(path, error)) from None
+        cause = f"it is cut short, or not a NumPy .npy file of plain numbers ({error})"
+        raise _refused(path, cause) from None
     if array.dtype.kind not in "iu" or array.ndim != ndim:
         found = f"{array.dtype.name} of shape {array.shape}"
         raise _malformed(path, f"it must hold integers in {ndim} dimensions, but holds {found}")
     return array
-
-
-def _diagnose(path: Path, error: Exception) -> str:
-    with path.open("rb") as stream:
-        start = stream.read(1024)
-    if start.startswith(b"\x80") or b"'|O'" in start:
-        return "it holds pickled objects, which are never loaded because they can run code"
-    if not start.startswith(np.lib.format.MAGIC_PREFIX):
-        return "it is not a NumPy .npy file"
-    return f"it is cut short or damaged ({error})"
 
 
 def _read_set(folder: Path, name: str, description: Description) -> Arrays:

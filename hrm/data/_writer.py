@@ -23,7 +23,7 @@ def write(out: PathLike, task: str, contents: Contents, overwrite: bool) -> dict
     After any failure, `out` is as it was.
     """
     groups = {}
-    with atomic.draft_folder(out) as draft:
+    with atomic.draft_folder(out, overwrite=overwrite) as draft:
         atomic.write_text(draft / "identifiers.json", json.dumps(contents.identifiers) + "\n")
         for split, arrays in contents.splits.items():
             pieces = [arrays] if isinstance(arrays, Arrays) else arrays
@@ -38,7 +38,7 @@ def write(out: PathLike, task: str, contents: Contents, overwrite: bool) -> dict
 
 def check_target(out: PathLike, overwrite: bool) -> None:
     """Refuses a place where writing a dataset would lose anything but an older dataset."""
-    target = Path(os.path.realpath(out))
+    target = Path(os.path.realpath(atomic.find_folder(out)))
     folder = next(parent for parent in (target, *target.parents) if parent.exists())
     if not folder.is_dir():
         raise ValueError(f"Cannot write {out}: {folder} is a file. Name a folder.")

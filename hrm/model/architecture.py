@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 import importlib.util
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -58,7 +58,7 @@ class Counts(NamedTuple):
     handovers: int
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Architecture:
     """What lies between the embeddings and the heads, which all architectures share.
 
@@ -73,6 +73,9 @@ class Architecture:
         loss, as sums over rows, under names that end in "_loss". `is_exact` marks the rows whose
         answer is right, and `is_last` those that have had their last segment. `look_ahead()` runs
         one more segment, with no gradient, for its outputs.
+      check: `(config)` raises a ValueError if the architecture cannot have that config.
+      ignores: The config's fields that it does not read, each with the value that says so.
+      needs_positions: Whether only the config's encodings and tables tell positions apart.
     """
 
     parameters: Callable[[Config], dict[str, Parameter]]
@@ -80,6 +83,9 @@ class Architecture:
     segment: Callable[[Params, Config, Plan, Latents, jax.Array], Latents]
     halts: Callable[[Config, Outputs], jax.Array]
     halting_loss: Callable[[Config, Outputs, jax.Array, jax.Array, Callable[[], Outputs]], Sums]
+    check: Callable[[Config], None] = lambda config: None
+    ignores: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    needs_positions: bool = False
 
 
 def q_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
@@ -91,7 +97,7 @@ def architecture_of(config: Config) -> Architecture:
     """Returns the `ARCHITECTURE` of the module that `config.architecture` names.
 
     For NAME, that is hrm/model/architectures/NAME.py, or else hrm_architecture_NAME.py anywhere on
-    Python's path.
+    Python's path. A config that the architecture cannot have is a ValueError.
     """
     name = config.architecture
     for module in f"{architectures.__name__}.{name}", _PLUGIN_PREFIX + name:
@@ -99,6 +105,7 @@ def architecture_of(config: Config) -> Architecture:
             found = getattr(importlib.import_module(module), "ARCHITECTURE", None)
             if not isinstance(found, Architecture):
                 raise ValueError(f"{module} has no ARCHITECTURE. Define it as an Architecture.")
+            found.check(config)
             return found
     built_in = ", ".join(module.name for module in pkgutil.iter_modules(architectures.__path__))
     raise ValueError(

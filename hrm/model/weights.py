@@ -24,9 +24,8 @@ FORMATS = "flyte16", "flyte24", "float32"
 _PREFIXES = re.compile(r"^(_orig_mod\.|model\.|inner\.)*")
 _STD_OF_TRUNCATED_NORMAL = 0.87962566
 _NOT_DENSELY_TRAINED = "H_init", "L_init", "puzzle_emb"
-_MUST_BE_READ = "embed_coordinates.", "embed_answer.", "H_level."
-# A caller may bring the latents, and a level runs as many blocks as its weights have.
-_UNCHECKED = re.compile(r"^[HL]_init$|\.layers\.[1-9]")
+_MUST_BE_READ = "embed_", "puzzle_emb.", "H_level.", "L_level."
+_UNCHECKED = "H_init", "L_init"  # A caller may bring the latents.
 _REMEDY = "Use the config that the weights were trained with."
 
 
@@ -71,11 +70,11 @@ def from_state_dict(
 def check_names(params: Params, config: Config) -> None:
     """Raises ValueError if `params` lack a part of the model, or have one that it would ignore.
 
-    They may hold arrays of the caller's own, and learned positions that the config leaves out.
+    They may hold arrays of the caller's own.
     """
     names = dict(named_leaves(params, lambda node: not isinstance(node, Mapping)))
-    given = [name for name in names if not _UNCHECKED.search(name)]
-    needed = [name for name in _specs(config) if not _UNCHECKED.search(name)]
+    given = [name for name in names if name not in _UNCHECKED]
+    needed = [name for name in _specs(config) if name not in _UNCHECKED]
     ignored = [name for name in _without(given, needed) if name.startswith(_MUST_BE_READ)]
     _refuse(missing=_without(needed, given), extra=ignored)
 

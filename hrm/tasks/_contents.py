@@ -28,8 +28,8 @@ class Kind(NamedTuple):
 class BuildOptions:
     """The flags of `python -m hrm data` that decide what a dataset holds."""
 
-    input: PathLike | None
-    test_input: PathLike | None
+    inputs: Sequence[PathLike]
+    test_inputs: Sequence[PathLike]
     generate: str | None
     count: int | None
     valid_count: int | None
@@ -38,7 +38,7 @@ class BuildOptions:
     seed: int
 
     def __post_init__(self) -> None:
-        if self.test_input is not None and self.test_count is not None:
+        if self.test_inputs and self.test_count is not None:
             raise ValueError(
                 f"--test_input is the whole test set. Leave out --test_count={self.test_count}."
             )
@@ -46,6 +46,22 @@ class BuildOptions:
             value, low = getattr(self, name), int(name == "count")
             if value is not None and not (isinstance(value, int) and value >= low):
                 raise ValueError(f"--{name} must be an integer from {low} up, but got {value!r}.")
+
+    @property
+    def input(self) -> PathLike | None:
+        """The one `--input`, for a task that cannot join several."""
+        return _only(self.inputs, "--input")
+
+    @property
+    def test_input(self) -> PathLike | None:
+        """The one `--test_input`, likewise."""
+        return _only(self.test_inputs, "--test_input")
+
+
+def _only(paths: Sequence[PathLike], flag: str) -> PathLike | None:
+    if len(paths) > 1:
+        raise ValueError(f"This task takes one {flag}, but got {len(paths)}. Join the files first.")
+    return next(iter(paths), None)
 
 
 @dataclasses.dataclass(frozen=True)

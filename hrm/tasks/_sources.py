@@ -3,8 +3,9 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import random
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -17,7 +18,7 @@ from hrm.tasks._text import MAX_BYTES
 T = TypeVar("T")
 Examples = dict[bytes, bytes]  # From an input's tokens to its label's, so none can repeat.
 
-_MAX_REDRAWS = 1000
+MAX_REDRAWS = 1000
 _MAX_LISTED = 30
 _REPEATED, _IN_TEST_SET = "repeated", "in the test set"
 
@@ -30,26 +31,33 @@ def generate(generator: Generator, count: int, seed: int, avoid: Container[bytes
     rng = random.Random(seed)
     examples: Examples = {}
     for _ in progress(range(count), desc="Generating"):
-        for _ in range(_MAX_REDRAWS):
+        for _ in range(MAX_REDRAWS):
             inputs, label = generator.draw(rng)
             if inputs not in examples and inputs not in avoid:
                 examples[inputs] = label
                 break
         else:
-            raise ValueError(
-                f"The generator of {generator.kind.title} found only {len(examples):,} of "
-                f"{count:,} distinct puzzles. Lower --count, --valid_count or --test_count."
-            )
+            raise too_few(generator, len(examples), count)
     return examples
 
 
-@dataclasses.dataclass(frozen=True)
-class PuzzleFile:
-    """A file's printable name, and its puzzles, which are all of one kind."""
+def too_few(generator: Generator, found: int, count: int) -> ValueError:
+    return ValueError(
+        f"The generator of {generator.kind.title} found only {found:,} of {count:,} distinct "
+        "puzzles. Lower --count, --valid_count or --test_count."
+    )
 
-    name: str
+
+@dataclasses.dataclass(frozen=True)
+class PuzzleFiles:
+    """The puzzles of some files, which are all of one kind, each with its file's printable name."""
+
     kind: Kind
-    questions: list[Question]
+    questions: list[tuple[str, Question]]
+
+    @property
+    def name(self) -> str:
+        return " with ".join(dict.fromkeys(name for name, _ in self.questions))
 
 
 def read_questions(task: Task, path: PathLike) -> list[Question]:
@@ -64,15 +72,23 @@ def read_questions(task: Task, path: PathLike) -> list[Question]:
         raise ValueError(f"Cannot read {name}: {error.strerror}. Name a file of puzzles.") from None
 
 
-def read_file(task: Task, path: PathLike) -> PuzzleFile:
-    name, questions = printable(path), read_questions(task, path)
-    first = questions[0]
-    if odd := next((question for question in questions if question.kind != first.kind), None):
-        raise ValueError(
-            f"{name}, line {odd.line}: this puzzle is {odd.kind.title}, but that of line "
-            f"{first.line} is {first.kind.title}. Give each size a file of its own."
-        )
-    return PuzzleFile(name, first.kind, questions)
+def read_files(task: Task, paths: Sequence[PathLike]) -> PuzzleFiles:
+    questions: list[tuple[str, Question]] = []
+    for path in paths:
+        questions += zip(itertools.repeat(printable(path)), read_questions(task, path))
+    first_name, first = questions[0]
+    for name, question in questions:
+        if question.kind != first.kind:
+            raise ValueError(
+                f"{name}, line {question.line}: this puzzle is {question.kind.title}, but that of "
+                f"{_line(first_name, first.line, name)} is {first.kind.title}. Give each size a "
+                "dataset of its own."
+            )
+    return PuzzleFiles(first.kind, questions)
+
+
+def _line(name: str, line: int, current_name: str) -> str:
+    return f"line {line}" if name == current_name else f"line {line} of {name}"
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -89,24 +105,26 @@ class LeftOut:
 
 
 def examples_of(
-    file: PuzzleFile, label: Callable[[Question], T], test: Container[bytes]
+    files: PuzzleFiles, label: Callable[[str, Question], T], is_tested: Callable[[bytes], bool]
 ) -> tuple[dict[bytes, T], list[LeftOut]]:
-    """Returns `label` of each distinct, usable puzzle that is not in `test`, and those left out."""
+    """Returns `label(file name, puzzle)` of each distinct, usable puzzle, and those left out."""
     examples: dict[bytes, T] = {}
-    lines: dict[bytes, int] = {}
+    places: dict[bytes, tuple[str, int]] = {}
     left_out = []
-    for question in progress(file.questions, desc="Checking"):
+    for name, question in progress(files.questions, desc="Checking"):
         inputs = question.inputs
         try:
-            if inputs in test:
+            if is_tested(inputs):
                 raise UnusableError(_IN_TEST_SET, "it is kept there only")
-            if inputs in lines:
-                raise UnusableError(_REPEATED, f"it is the puzzle of line {lines[inputs]}")
-            examples[inputs], lines[inputs] = label(question), question.line
+            if inputs in places:
+                raise UnusableError(
+                    _REPEATED, f"it is the puzzle of {_line(*places[inputs], name)}"
+                )
+            examples[inputs], places[inputs] = label(name, question), (name, question.line)
         except UnusableError as error:
-            left_out.append(LeftOut(file.name, question.line, error.fault, error.detail))
+            left_out.append(LeftOut(name, question.line, error.fault, error.detail))
     if not examples:
-        head = f"{file.name} has no puzzle to use: {tally(left_out)}. Correct it, or name another."
+        head = f"{files.name} has no puzzle to use: {tally(left_out)}. Correct it, or name another."
         raise ValueError("\n".join([head, *listing(left_out)]))
     return examples, left_out
 

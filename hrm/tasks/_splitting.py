@@ -1,15 +1,15 @@
 """Makes a dataset of a task whose puzzles are single examples, by splitting them at random."""
 
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from hrm.tasks import _sources
+from hrm.tasks import _classes, _sources
 from hrm.tasks._contents import LEFT_OUT, Arrays, BuildOptions, Contents, Kind
-from hrm.tasks._sources import Examples, LeftOut, PuzzleFile
-from hrm.tasks._task import Task, UnusableError
+from hrm.tasks._sources import Examples, LeftOut, PuzzleFiles
+from hrm.tasks._task import Question, Task, UnusableError
 
 _DEFAULT_GENERATED = 1000
 _MAX_GENERATED = 1_000_000
@@ -26,8 +26,8 @@ class _Splits(NamedTuple):
 def make(task: Task, request: BuildOptions) -> Contents:
     """Reads or generates the puzzles that `request` names, and divides them between the splits."""
     file, test_file = (
-        None if path is None else _sources.read_file(task, path)
-        for path in (request.input, request.test_input)
+        _sources.read_files(task, paths) if paths else None
+        for paths in (request.inputs, request.test_inputs)
     )
     kind = file.kind if file else task.generators[str(request.generate)].kind
     if test_file and test_file.kind != kind:
@@ -38,8 +38,10 @@ def make(task: Task, request: BuildOptions) -> Contents:
     puzzles = request.count or (len(file.questions) if file else _DEFAULT_GENERATED)
     _check_volume(task, kind, puzzles, request.augment)
 
-    test, left_out = _sources.examples_of(test_file, task.label, ()) if test_file else ({}, [])
-    if file:
+    test, left_out = _labelled(task, test_file, lambda _: False) if test_file else ({}, [])
+    if file and kind in task.symmetry_classes:
+        splits = _split_by_class(task, file, request, test)
+    elif file:
         splits = _split_some(task, file, request, test) or _split_all(task, file, request, test)
     else:
         splits = _split_generated(task, request, puzzles, test)
@@ -53,6 +55,12 @@ def make(task: Task, request: BuildOptions) -> Contents:
     left_out = splits.left_out + left_out
     notes = list(_notes(request, splits.unchecked, left_out))
     return Contents(kind, arrays, notes=notes, left_out=list(map(str, left_out)))
+
+
+def _labelled(
+    task: Task, files: PuzzleFiles, is_tested: Callable[[bytes], bool]
+) -> tuple[Examples, list[LeftOut]]:
+    return _sources.examples_of(files, lambda _, question: task.label(question), is_tested)
 
 
 def _check_volume(task: Task, kind: Kind, puzzles: int, augment: int) -> None:
@@ -76,15 +84,37 @@ def _split_generated(task: Task, request: BuildOptions, train: int, test: Exampl
             "Lower --count, --valid_count or --test_count."
         )
     generator = task.generators[str(request.generate)]
+    if class_of := task.symmetry_classes.get(generator.kind):
+        examples = _classes.generate(generator, class_of, sizes, request.seed, test)
+        return _Splits(examples, np.random.default_rng(request.seed), [])
     return _split(_sources.generate(generator, total, request.seed, test), sizes, request.seed, [])
 
 
-def _split_all(task: Task, file: PuzzleFile, request: BuildOptions, test: Examples) -> _Splits:
+def _split_all(task: Task, file: PuzzleFiles, request: BuildOptions, test: Examples) -> _Splits:
     """Checks every puzzle of a file, and splits the usable ones."""
-    pool, left_out = _sources.examples_of(file, task.label, test)
+    pool, left_out = _labelled(task, file, test.__contains__)
     sizes = split_sizes(len(pool), request)
     check_enough(len(pool), sizes)
     return _split(pool, sizes, request.seed, left_out)
+
+
+def _split_by_class(
+    task: Task, file: PuzzleFiles, request: BuildOptions, test: Examples
+) -> _Splits:
+    """As `_split_all`, but a puzzle goes where its symmetric forms go."""
+    class_of, rng = task.symmetry_classes[file.kind], np.random.default_rng(request.seed)
+    tested = set(map(class_of, test))
+    pool, left_out = _labelled(task, file, lambda inputs: class_of(inputs) in tested)
+    sizes = split_sizes(len(pool), request)
+    check_enough(len(pool), sizes)
+    examples = _classes.divide(pool, class_of, sizes | {"train": request.count or len(pool)}, rng)
+    for name, asked in ("valid", request.valid_count), ("test", request.test_count):
+        if asked and len(examples[name]) < asked:
+            raise ValueError(
+                f"Got --{name}_count={asked}, but symmetric forms of a puzzle stay in one split, "
+                f"and the input's fill only {len(examples[name]):,} of that. Use another count."
+            )
+    return _Splits(examples, rng, left_out)
 
 
 def check_enough(puzzles: int, sizes: dict[str, int]) -> None:
@@ -98,7 +128,7 @@ def check_enough(puzzles: int, sizes: dict[str, int]) -> None:
 
 
 def _split_some(
-    task: Task, file: PuzzleFile, request: BuildOptions, test: Examples
+    task: Task, file: PuzzleFiles, request: BuildOptions, test: Examples
 ) -> _Splits | None:
     """Checks only the puzzles that it draws. If all are usable, the splits are `_split_all`'s.
 
@@ -106,7 +136,7 @@ def _split_some(
     """
     if request.count is None:
         return None
-    pool, left_out = _sources.examples_of(file, lambda question: question, test)
+    pool, left_out = _sources.examples_of(file, _with_name, test.__contains__)
     questions, sizes = list(pool.values()), split_sizes(len(pool), request)
     if (needed := sum(sizes.values())) >= len(questions):
         return None
@@ -115,11 +145,11 @@ def _split_some(
 
     def usable() -> Iterator[tuple[int, bytes, bytes]]:
         for index in order:
-            question = questions[index]
+            name, question = questions[index]
             try:
                 yield index, question.inputs, task.label(question)
             except UnusableError as error:
-                left_out.append(LeftOut(file.name, question.line, error.fault, error.detail))
+                left_out.append(LeftOut(name, question.line, error.fault, error.detail))
 
     drawn = list(_sources.progress(itertools.islice(usable(), needed), "Checking", needed))
     if len(drawn) < needed:
@@ -127,8 +157,12 @@ def _split_some(
     return _Splits(_divide(iter(drawn), sizes), rng, sorted(left_out), sum(1 for _ in order))
 
 
+def _with_name(name: str, question: Question) -> tuple[str, Question]:
+    return name, question
+
+
 def _held_out_sizes(puzzles: int, request: BuildOptions) -> dict[str, int]:
-    valid, test = request.valid_count, request.test_count if request.test_input is None else 0
+    valid, test = request.valid_count, 0 if request.test_inputs else request.test_count
     return {
         "valid": min(puzzles // 10, 500) if valid is None else valid,
         "test": min(puzzles // 10, 1000) if test is None else test,

@@ -21,7 +21,7 @@ class Question:
     """A puzzle of a file: its line, from 1, its input tokens, and the file's unchecked answer.
 
     Where a task's puzzles have identifiers, `puzzle` is the name of this one's, and `line` counts
-    that puzzle's questions.
+    that puzzle's questions. `demonstrations` are the inputs and labels that the file shows for it.
     """
 
     line: int
@@ -29,6 +29,7 @@ class Question:
     inputs: bytes
     answer: bytes | None = None
     puzzle: str | None = None
+    demonstrations: tuple[tuple[bytes, bytes], ...] = ()
 
 
 class Generator(NamedTuple):
@@ -112,18 +113,26 @@ class Task:
         size, to whether a dataset that names no task is of this one.
       augment: From a key, inputs and labels, (batch, seq_len), to inputs and labels under a random
         symmetry for each row. It runs under `jit`, and leaves padding and ignored labels alone.
+      why_not_augment: From some of a dataset's inputs and labels, (examples, seq_len), to why
+        `augment` would be wrong for that dataset, or None.
       copy: From a NumPy generator, a copy's number from 1, inputs and labels, (puzzles, seq_len),
         to that symmetric copy of them, which `data --augment` stores.
       max_copies: How many copies a puzzle has, if they are few.
       symmetries: From a count, `seq_len` and `vocab_size` to that many different symmetries, under
         which answers vote. They start with the identity, and a higher count only adds to them. Too
         high a count is a ValueError.
+      votes_suit: A caution for whoever asks for votes, if they suit only some puzzles.
+      symmetry_classes: For each kind that has few puzzles, a function from a puzzle's inputs to a
+        key that all its symmetric forms share. `data` keeps such a class within one split.
       takes_extra_clues: Whether a puzzle stays valid when tokens of its label are copied into it.
       coordinates: From `seq_len` to each token's coordinates by name, as whole numbers from 0,
         (seq_len,). A model with the task's `position_tables` learns a table for each.
       auxiliary_loss: From the tokens' probabilities, (batch, seq_len, vocab_size), to a loss for
         each row, which needs no label. It runs under `jit`, in training alone.
       find_flaw: From a puzzle's inputs to why it plainly has no answer, or None.
+      is_known: From a question with a `puzzle`, and the inputs and labels that a dataset has under
+        that name, (examples, seq_len), to whether both mean the same puzzle.
+      is_answer: From a model's tokens to whether they make an answer at all.
       score: From a puzzle's inputs and a model's answer to a verdict, which needs no label.
       vote: From the answers to all of a held-out split's examples, in order, to the task's own
         scores, which `eval` adds to its accuracies.
@@ -136,16 +145,23 @@ class Task:
     make: Callable[[BuildOptions], Contents] | None = None
     recognises: Callable[[np.ndarray, np.ndarray, int], bool] | None = None
     augment: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]] | None = None
+    why_not_augment: Callable[[np.ndarray, np.ndarray], str | None] | None = None
     copy: (
         Callable[[np.random.Generator, int, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
         | None
     ) = None
     max_copies: int | None = None
     symmetries: Callable[[int, int, int], Symmetries] | None = None
+    votes_suit: str | None = None
+    symmetry_classes: Mapping[Kind, Callable[[bytes], bytes]] = dataclasses.field(
+        default_factory=dict
+    )
     takes_extra_clues: bool = False
     coordinates: Callable[[int], dict[str, np.ndarray]] | None = None
     auxiliary_loss: Callable[[jax.Array], jax.Array] | None = None
     find_flaw: Callable[[bytes], str | None] | None = None
+    is_known: Callable[[Question, np.ndarray, np.ndarray], bool] | None = None
+    is_answer: Callable[[bytes], bool] = bool
     score: Callable[[bytes, bytes], Verdict] | None = None
     vote: Callable[[Iterable[Answer]], Tally] | None = None
     show: Callable[[bytes], str] = _as_numbers

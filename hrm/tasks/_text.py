@@ -6,8 +6,6 @@ import unicodedata
 
 import charset_normalizer
 
-from flyte_jax.internal import lookalikes
-
 MAX_BYTES = 256 * 2**20
 MAX_LINES = 4_000_000
 MAX_LINE_LENGTH = 10_000
@@ -15,11 +13,17 @@ MAX_LINE_LENGTH = 10_000
 # Latin-1 has every byte, so that a title in any other old encoding cannot keep a file from opening.
 _NARROW = ["utf_8", "cp1252", "latin_1"]
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]  # The only text with zero bytes.
-_ARCHIVE = "a workbook or an archive. Save it as CSV or text."
-_BINARY = re.compile(r"\0|\A[^\t-~\uff01-\uff5e]++\Z")  # A zero, or no ASCII of either width.
 # Latin-1's controls, marks that joined files keep in their middle, zero-width spaces, and the end
 # of a DOS file.
 _INVISIBLE = re.compile("[\x80-\x9f\ufeff\u200b-\u200f\u2060\x1a]")
+
+
+def not_text(data: bytes) -> str:
+    """Returns sentences for an error message about a file in which no puzzle was found."""
+    return (
+        f"It starts with {data[:40]!r}. Save a workbook as CSV, unpack an archive, and fetch the "
+        "file behind a web page or a Git LFS pointer."
+    )
 
 
 def read_lines(data: bytes, name: str) -> list[str]:
@@ -29,13 +33,11 @@ def read_lines(data: bytes, name: str) -> list[str]:
             f"{name} is over the limit of {MAX_BYTES >> 20} MiB or {MAX_LINES:,} lines. "
             "Use a part of it."
         )
-    if lookalike := lookalikes.identify(data, archive=_ARCHIVE):
-        raise ValueError(f"{name} is {lookalike}")
     # A grid is no natural language, so no threshold of disorder may rule an encoding out.
     encodings = _WIDE if b"\0" in data else _NARROW
     match = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf).best()
-    if match is None or _BINARY.search(text := str(match)):
-        raise ValueError(f"{name} is not a text file. Save the puzzles as CSV or text, in UTF-8.")
+    if match is None or "\0" in (text := str(match)):
+        raise ValueError(f"{name} is not a text file. {not_text(data)}")
     lines = re.split(r"\r\n|\r|\n", _INVISIBLE.sub("", text))
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_LINE_LENGTH:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 
+from hrm import parallel
 from hrm.checkpoints import checkpoint
 from hrm.config import Config
 from hrm.data import Dataset
@@ -39,7 +40,7 @@ class TrainingJob:
         "If this is set, the log is also written for TensorBoard, into the run's folder.", False
     )
     init: Path | None = None  # The absolute path of the checkpoint with the first weights.
-    may_lengthen: bool = False
+    preset: str | None = None
 
     def __post_init__(self) -> None:
         check_integers(self, "validate_every", "validation_size", "log_every", least=1)
@@ -55,6 +56,17 @@ class TrainingJob:
         """Returns the fingerprint of each split that the run reads."""
         held_out = {} if self.validation is self.training else {"valid": self.validation}
         return {name: x.fingerprint for name, x in ({"train": self.training} | held_out).items()}
+
+    def check_agreement(self) -> None:
+        """Raises ValueError in every process, unless all have the same settings and data."""
+        names = "validate_every", "validation_size", "log_every"
+        values = vars(self.config) | vars(self.recipe) | {x: getattr(self, x) for x in names}
+        values |= {"data": self.fingerprints(), "init": bool(self.init), "routing": str(self.plan)}
+        if differing := parallel.disagreements(values):
+            raise ValueError(
+                f"The processes differ in {', '.join(f'--{name}' for name in differing)}. Give each "
+                "the same flags and a copy of the same data."
+            )
 
 
 def differences(*pairs: tuple[object, object]) -> list[str]:
@@ -73,15 +85,15 @@ def resume(job: TrainingJob, folder: Path) -> tuple[TrainState, Recipe]:
     saved.check_reads(job.training.description)
     if not (recipe := saved.recipe):
         raise ValueError(f"{folder} holds weights, but no run. To train on, name it as --init.")
-    steps = max(recipe.steps, job.recipe.steps) if job.may_lengthen else recipe.steps
+    steps = max(recipe.steps, job.recipe.steps)
     pairs = [(saved.config, job.config), (dataclasses.replace(recipe, steps=steps), job.recipe)]
     # The task of data that names none is inferred. It matters only through the recipe's fields.
     task = saved.description.task if saved.description else None
     description = dataclasses.replace(job.training.description, task=task)
     if changes := differences(*pairs, (saved.description, description)):
         raise ValueError(
-            f"The run in {job.out} has {'; '.join(changes)}. To resume it, repeat its flags and "
-            "data. To start afresh, name a new folder."
+            f"The run in {job.out} has {'; '.join(changes)}. To resume it, leave out what differs. "
+            "To start afresh, name a new folder."
         )
     for split, fingerprint in job.fingerprints().items():
         if (stored := saved.fingerprints.get(split, fingerprint)) != fingerprint:

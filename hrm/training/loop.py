@@ -36,6 +36,7 @@ def train(job: TrainingJob, interrupted: Callable[[], bool] = lambda: False) -> 
     Raises:
       FloatingPointError: If the loss or the state stops being finite. Nothing of it is saved.
     """
+    job.check_agreement()
     folder = RunFolder(job.out)
     with folder.claimed():
         run = _Run(job, folder)
@@ -82,9 +83,9 @@ class _Run:
         else:
             state = parallel.fetch(init_training(job.config, job.recipe, _first_weights(job)))
         # This also makes every process finish reading before the first writes.
-        self.step = self.saved_step = self.logged_step = parallel.agreed(int(state.step))
-        if self.step != state.step:
+        if parallel.disagreements({"step": int(state.step)}):
             raise ValueError(f"The processes see different runs in {job.out}. Use a shared folder.")
+        self.step = self.saved_step = self.logged_step = int(state.step)
         if not latest:
             folder.save(self._describe(state.params), state, best=None)
         folder.rewind_log(self.step)
@@ -158,11 +159,11 @@ class _Run:
         return {"step": self.step} | losses | scores
 
     def _next_burst(self, step_seconds: float, seconds_left: float) -> int:
-        """Returns how many steps to queue next, or 0 to stop."""
+        """Returns how many steps to queue next, or 0 if any process is to stop."""
         job, step_seconds = self.job, max(step_seconds, 1e-6)
         until_due = (every - self.step % every for every in (job.log_every, job.validate_every))
         fitting = min(max(_BURST_SECONDS, step_seconds), max(seconds_left, 0)) / step_seconds
-        return parallel.agreed(min(int(fitting), job.recipe.steps - self.step, *until_due))
+        return parallel.least(min(int(fitting), job.recipe.steps - self.step, *until_due))
 
     def _record(self, record: Record, is_last: bool) -> None:
         """Logs, validates and saves, as far as each is due."""
@@ -206,7 +207,7 @@ class _Run:
     def _describe(self, params: Params, **validation: Any) -> Checkpoint:
         job = self.job
         fields = {"step": self.step, "fingerprints": job.fingerprints(), **validation}
-        fields["origin"] = job.init and str(job.init)
+        fields |= {"origin": job.init and str(job.init), "preset": job.preset}
         return Checkpoint(params, job.config, job.training.description, job.recipe, **fields)
 
     def _diverged(self, what: str) -> FloatingPointError:

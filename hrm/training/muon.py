@@ -1,6 +1,7 @@
 """Muon (Jordan et al., 2024): momentum whose singular values are all brought near 1."""
 
 import collections
+import functools
 from typing import Any
 
 import jax
@@ -54,7 +55,8 @@ def _orthogonalise(stack: jax.Array) -> jax.Array:
     """Runs the Newton–Schulz steps on (matrices, rows, columns), in bfloat16."""
     norms = jnp.linalg.norm(stack, axis=(1, 2), keepdims=True)
     x = (stack / (norms + 1e-7)).astype(jnp.bfloat16)
+    dot = functools.partial(jnp.matmul, precision="default")
     for _ in range(_STEPS):
-        gram = x @ x.mT
-        x = _A * x + (_B * gram + _C * (gram @ gram)) @ x
+        gram = dot(x, x.mT)
+        x = _A * x + dot(_B * gram + _C * dot(gram, gram), x)
     return x

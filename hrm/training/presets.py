@@ -35,6 +35,7 @@ class Preset(NamedTuple):
 _TRM = {"architecture": "trm", "H_layers": 0, "L_layers": 2, "H_cycles": 3, "puzzle_emb_len": 16}
 _TRM_AVERAGE = {"average_decay": 0.999, "average_warmup": False}
 
+DEFAULT = "small"
 PRESETS = {
     # For 4×4 Sudoku on a CPU. With short segments it often halts on a first answer that is wrong,
     # so it has two long ones. The average does better than a falling rate would.
@@ -87,7 +88,7 @@ PRESETS = {
         },
         validate_every=3000,
     ),
-    # For 9×9 Sudoku in a minute on one H100 or H200. docs/trm.md gives the sources of its parts.
+    # For 9×9 Sudoku in a minute on one H100 or H200. docs/reference/reasoners.md credits its parts.
     "quick": Preset(
         config={
             "architecture": "trm",
@@ -143,29 +144,4 @@ PRESETS = {
         validate_every=2000,
         epochs=100_000,
     ),
-}
-
-# What a name stands for in earlier releases, so that the command that began a run still resumes it.
-SUPERSEDED = {
-    "small": [
-        Preset(
-            config={
-                "hidden_size": 256,
-                "puzzle_emb_ndim": 256,
-                "num_heads": 4,
-                "H_layers": 2,
-                "L_layers": 2,
-            },
-            recipe={
-                "steps": 28_000,
-                "batch_size": 256,
-                "lr": 4e-4,
-                "puzzle_emb_lr": 4e-4,
-                "lr_warmup_steps": 300,
-                "lr_min_ratio": 0.1,
-                "average_decay": 0.999,
-            },
-            validate_every=2000,
-        )
-    ]
 }

@@ -26,7 +26,8 @@ def decode(a: Matrix, b: Matrix) -> tuple[jax.Array, jax.Array]:
 def dot(x: jax.Array, y: jax.Array, a: Matrix, b: Matrix, result: np.dtype = FLOAT32) -> jax.Array:
     """Multiplies `x` and `y`, which are stored as `a` and `b` are.
 
-    Terms of 16 bits or fewer multiply on tensor cores, to a `result` of that type.
+    Terms of 16 bits or fewer multiply on tensor cores, to a `result` of that type. Every dot names
+    its precision, or it would follow the caller's `jax.default_matmul_precision`.
     """
     subscripts = f"...{'km' if a.transposed else 'mk'},...{'nk' if b.transposed else 'kn'}->...mn"
     if x.dtype.itemsize <= 2:

@@ -52,7 +52,7 @@ def in_xla(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     """Returns softmax(q kᵀ / √size) v. All four are (batch, positions, heads, size)."""
 
     def contract(subscripts: str, x: jax.Array, y: jax.Array) -> jax.Array:
-        precision = "highest" if x.dtype == jnp.float32 else None  # Or a GPU would use TF32.
+        precision = "highest" if x.dtype == jnp.float32 else "default"  # Or a GPU would use TF32.
         return jnp.einsum(subscripts, x, y, precision=precision, preferred_element_type=jnp.float32)
 
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))

@@ -33,18 +33,22 @@ def needs(shape: LayerShape) -> Needs:
 
 def gradients(x: jax.Array, weight: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the cotangents of `x` and `weight`, given that of `x @ weight.T`."""
-    return jnp.dot(g, weight), weight_gradient(x, g)
+    return jnp.dot(g, weight, precision="default"), weight_gradient(x, g)
 
 
 def weight_gradient(x: jax.Array, g: jax.Array) -> jax.Array:
     """Returns (outputs, inputs), from `x`, (..., inputs), and the cotangent `g`, (..., outputs)."""
     rows, inputs, outputs = math.prod(x.shape[:-1]), x.shape[-1], g.shape[-1]
     if (most := min(_FILLS_THE_CORES // (inputs * outputs), 32)) < 8:
-        return jnp.einsum("ro,ri->oi", g.reshape(rows, outputs), x.reshape(rows, inputs))
+        return jnp.einsum(
+            "ro,ri->oi", g.reshape(rows, outputs), x.reshape(rows, inputs), precision="default"
+        )
     # A small result needs a split sum. XLA would split it too, but would first pad both operands.
     splits = max(n for n in range(1, most + 1) if rows % n == 0)
     parts = (y.reshape(splits, rows // splits, -1) for y in (g, x))
-    sums = jnp.einsum("sro,sri->soi", *parts, preferred_element_type=jnp.float32)
+    sums = jnp.einsum(
+        "sro,sri->soi", *parts, precision="default", preferred_element_type=jnp.float32
+    )
     return sums.sum(axis=0).astype(x.dtype)
 
 

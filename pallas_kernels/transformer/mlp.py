@@ -119,7 +119,7 @@ def _mlp_forward(
 ) -> tuple[jax.Array, _Saved]:
     x, gate_up, down = operands
     hidden = _gate(swiglu, x, gate_up, saves)
-    branch = _times(jnp.dot(hidden.gated, down.T), hidden.r)
+    branch = _times(jnp.dot(hidden.gated, down.T, precision="default"), hidden.r)
     return branch, _Saved(operands, hidden, branch)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import io
-import re
 
 import jax
 import numpy as np
@@ -107,8 +106,3 @@ def refusal(*argv):
     message = printed.getvalue().rstrip("\n") if raised.value.code == 2 else raised.value.code
     assert message.startswith("error: ")
     return message
-
-
-def overriding(*argv):
-    """Returns the arguments with only the last value of each flag."""
-    return tuple({re.sub(r"^--(no)?|=.*", "", str(word)): word for word in argv}.values())

@@ -4,7 +4,7 @@ import json
 
 from hrm.checkpoints import checkpoint
 from hrm.config import DATA_FIELDS
-from tests.hrm_tests.models import CONFIG, RECIPE, overriding
+from tests.hrm_tests.models import CONFIG, RECIPE
 
 FLAGS = [
     f"--{name}={value}"
@@ -14,7 +14,7 @@ FLAGS = [
 
 
 def training(dataset, out, *flags):
-    return overriding("train", f"--data={dataset}", f"--out={out}", *FLAGS, *flags)
+    return "train", f"--data={dataset}", f"--out={out}", *FLAGS, *flags
 
 
 def saved_state(run):

@@ -83,4 +83,26 @@ def continue_target(following: Outputs, is_last: jax.Array) -> jax.Array:
     return jax.nn.sigmoid(jnp.where(is_last, q_halt, jnp.maximum(q_halt, q_continue)))
 
 
-ARCHITECTURE = Architecture(parameters, counts, segment, halts, halting_loss)
+def check(config: Config) -> None:
+    if not config.H_layers:
+        raise ValueError(
+            "Got H_layers=0, as in a TRM, but the HRM's H level has blocks of its own. Use at "
+            "least 1, or architecture='trm'."
+        )
+    if config.mlp_t:
+        raise ValueError(
+            "Got mlp_t=True, but the HRM has attention, and no MLP in its place. Use a TRM, or "
+            "a model that was trained with `mlp_t: False`."
+        )
+
+
+ARCHITECTURE = Architecture(
+    parameters,
+    counts,
+    segment,
+    halts,
+    halting_loss,
+    check,
+    ignores={"no_ACT_continue": False},
+    needs_positions=True,
+)

@@ -72,4 +72,6 @@ def halting_loss(
     return hrm.halting_loss(config, outputs, is_exact, is_last, look_ahead)
 
 
-ARCHITECTURE = Architecture(parameters, counts, segment, halts, halting_loss)
+ARCHITECTURE = Architecture(
+    parameters, counts, segment, halts, halting_loss, ignores={"H_layers": 0}, needs_positions=True
+)

@@ -32,7 +32,7 @@ class _Group(NamedTuple):
 
 def make(request: BuildOptions) -> Contents:
     """Reads the tasks and draws their variants. The examples are made as they are written."""
-    divisions, notes = splitting.divide(request)
+    divisions, notes, left_out = splitting.divide(request)
     _check_volume(divisions, request.augment)
     identifiers, groups = [BLANK], []
     for task, pairs in progress(divisions, desc="Drawing variants", unit=" tasks"):
@@ -53,6 +53,7 @@ def make(request: BuildOptions) -> Contents:
         {split: _pieces(groups, split) for split in splits},
         identifiers,
         notes=[_summary(groups), *notes],
+        left_out=left_out,
         test_puzzles=json.dumps(tested) if tested else None,
     )
 

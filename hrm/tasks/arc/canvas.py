@@ -50,17 +50,18 @@ def crop(tokens: np.ndarray) -> np.ndarray:
 def recognises(inputs: np.ndarray, labels: np.ndarray, vocab_size: int) -> bool:
     """Whether every row of `inputs` and `labels`, (examples, seq_len), is the canvas of a grid."""
     sizes_fit = (inputs.shape[1], vocab_size) == (KIND.seq_len, KIND.vocab_size)
-    return sizes_fit and all(map(_is_canvas, (*inputs, *labels)))
+    return sizes_fit and all(find(tokens) is not None for tokens in (*inputs, *labels))
 
 
-def _is_canvas(tokens: np.ndarray) -> bool:
-    canvas = tokens.reshape(SIDE, SIDE)
+def find(tokens: np.ndarray) -> np.ndarray | None:
+    """Returns the grid, at any offset, whose canvas is `tokens`, or None if there is none."""
+    canvas = np.maximum(tokens.reshape(SIDE, SIDE), 0)  # A label's padding may be negative.
     rows, columns = np.nonzero(canvas >= FIRST_COLOUR)
     if not len(rows):
-        return False
+        return None
     top, left = rows.min(), columns.min()
     grid = canvas[top : rows.max() + 1, left : columns.max() + 1] - FIRST_COLOUR
-    return np.array_equal(placements(grid)[top, left], canvas)
+    return grid if np.array_equal(placements(grid)[top, left], canvas) else None
 
 
 def show(answer: bytes) -> str:

@@ -2,14 +2,15 @@
 
 import collections
 import json
+import os
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flyte_jax.internal import lookalikes, printable
+from flyte_jax.internal import printable
 from hrm.tasks._contents import BLANK, PathLike
 from hrm.tasks.arc import variants
 from hrm.tasks.arc.canvas import COLOURS, SIDE
@@ -34,11 +35,22 @@ class ArcTask(NamedTuple):
     train: list[Pair]
     test: list[Pair]
 
+    @property
+    def flaw(self) -> str | None:
+        """Why the task does not fit on the canvas, if it does not."""
+        shapes = [
+            grid.shape for pair in self.train + self.test for grid in pair if grid is not None
+        ]
+        height, width = max(shapes, key=max)
+        too_large = f"it has a grid of {height}x{width}, and the limit is {SIDE}x{SIDE}"
+        return too_large if max(height, width) > SIDE else None
 
-def read(path: PathLike) -> list[ArcTask]:
-    """Returns the tasks of a file, or of the JSON files in and below a folder, sorted by name."""
+
+def read(paths: Sequence[PathLike]) -> list[ArcTask]:
+    """Returns the tasks of files, and of the JSON files in and below folders, sorted by name."""
     tasks: dict[str, ArcTask] = {}
-    for file in _files(Path(path)):
+    files = [file for path in paths for file in _files(Path(path))]
+    for file in {(file.resolve(), file.name): file for file in files}.values():
         for task in _with_solutions(parse(_contents(file), printable(file)), file):
             if (first := tasks.setdefault(task.name, task)) is not task:
                 raise ValueError(
@@ -58,17 +70,28 @@ def parse(data: bytes, file: str) -> list[ArcTask]:
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    files = sorted(
-        file
-        for file in path.rglob("*.[jJ][sS][oO][nN]")
+    files, seen = [], set()
+    for folder, subfolders, names in os.walk(path, onerror=_raise, followlinks=True):
         # Hidden ones are such as macOS's "._NAME.json" and Jupyter's checkpoints.
-        if not any(part.startswith(".") for part in file.relative_to(path).parts)
-        and not file.name.endswith(_SOLUTIONS)
-    )
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        if (real := os.path.realpath(folder)) in seen:  # Links may lead in a circle.
+            subfolders.clear()
+            continue
+        seen.add(real)
+        names = [
+            name for name in sorted(names) if name.lower().endswith(".json") and name[0] != "."
+        ]
+        files += [Path(folder, name) for name in names if not name.endswith(_SOLUTIONS)]
     if not files:
         raise ValueError(f"{printable(path)} has no task's .json file. Name a folder that has.")
     _check_size(sum(file.stat().st_size for file in files), printable(path))
     return files
+
+
+def _raise(error: OSError) -> None:
+    raise ValueError(
+        f"Cannot read {printable(error.filename)}: {error.strerror}. Make it readable."
+    )
 
 
 def _contents(file: Path) -> bytes:
@@ -89,12 +112,13 @@ def _check_size(size: int, name: str) -> None:
 
 def _json_object(data: bytes, file: str) -> dict[str, Any]:
     _check_size(len(data), file)
-    if lookalike := lookalikes.identify(data, archive="an archive. Unpack it first."):
-        raise ValueError(f"{file} is {lookalike}")
     try:
         value = json.loads(data, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file} is not valid JSON: {error}. Correct it.") from None
+        raise ValueError(
+            f"{file} is not valid JSON: {error}. It starts with {data[:40]!r}. Correct it, "
+            "unpack it or download it again."
+        ) from None
     if not (isinstance(value, dict) and value):
         raise ValueError(
             f'{file} holds {reprlib.repr(value)}. Give a task, {{"train": […], "test": […]}}, '
@@ -155,9 +179,7 @@ def _member(value: Any, key: str, place: str) -> Any:
 def _grid(rows: Any, place: str) -> np.ndarray:
     if not (isinstance(rows, list) and rows and all(isinstance(row, list) and row for row in rows)):
         raise ValueError(f"{place}: it is {reprlib.repr(rows)}. Give a list of rows of colours.")
-    height, width = len(rows), len(rows[0])
-    if max(height, width) > SIDE:
-        raise ValueError(f"{place}: the grid is {height}x{width}. Use at most {SIDE}x{SIDE}.")
+    width = len(rows[0])
     for number, row in enumerate(rows, 1):
         if len(row) != width:
             raise ValueError(

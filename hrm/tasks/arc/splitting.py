@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hrm.tasks._contents import BuildOptions
+from flyte_jax.internal import printable
+from hrm.tasks._contents import LEFT_OUT, BuildOptions
 from hrm.tasks.arc import reader
 from hrm.tasks.arc.reader import ArcTask, Pair
 
@@ -19,11 +20,18 @@ class Division(NamedTuple):
     pairs: dict[str, list[Pair]]
 
 
-def divide(request: BuildOptions) -> tuple[list[Division], list[str]]:
-    """Reads the tasks that `request` names. Returns their divisions, and notes for the user."""
-    assert request.input is not None  # ARC has no generator.
-    offered = reader.read(request.input)
-    test = [] if request.test_input is None else reader.read(request.test_input)
+def divide(request: BuildOptions) -> tuple[list[Division], list[str], list[str]]:
+    """Reads the tasks that `request` names.
+
+    Returns:
+      Their divisions, notes for the user, and a line for each task that is too large to use.
+    """
+    offered, test = reader.read(request.inputs), reader.read(request.test_inputs)
+    flawed = [f"{x.file}, task {printable(x.name)}: {x.flaw}" for x in offered + test if x.flaw]
+    left_out = list(dict.fromkeys(flawed))
+    offered, test = ([task for task in tasks if not task.flaw] for tasks in (offered, test))
+    if not (offered or test):
+        raise ValueError("\n".join(["Every task is too large.", *left_out[:_MAX_LISTED]]))
     test_names = {task.name for task in test}
     pool = [task for task in offered if task.name not in test_names]
     chosen = _choose(pool, request) + [(task, "test") for task in test]
@@ -34,14 +42,17 @@ def divide(request: BuildOptions) -> tuple[list[Division], list[str]]:
         notes.append(f"Tasks of --input left out, as --test_input has their names: {both:,}.")
     if unknown := sum(pair.output is None for task, _ in chosen for pair in task.test):
         notes.append(f"Test inputs with no output, neither trained on nor scored: {unknown:,}.")
-    return divisions, notes
+    if left_out:
+        notes.append(f"Tasks left out as too large: {len(left_out):,}. {LEFT_OUT} lists them all.")
+        notes += [f"  {line}" for line in left_out[:_MAX_LISTED]]
+    return divisions, notes, left_out
 
 
 def _choose(pool: list[ArcTask], request: BuildOptions) -> list[tuple[ArcTask, str]]:
     """Draws tasks at random, and returns each with the split that its test pairs go to."""
     valid, test = request.valid_count or 0, request.test_count
     if test is None:
-        test = len(pool) // 10 if request.test_input is None else 0
+        test = 0 if request.test_inputs else len(pool) // 10
     train = request.count or max(len(pool) - valid - test, 0)
     if train + valid + test > len(pool):
         raise ValueError(

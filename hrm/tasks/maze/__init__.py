@@ -16,20 +16,13 @@ _NO_WAY = "no way leads from its start to its goal"
 def _label(question: Question) -> bytes:
     """Returns the file's answer, which must be a shortest path, or else draws one."""
     maze = question.inputs
-    if (path := grids.shortest_path(maze)) is None:
+    if (solved := grids.solved(maze)) is None:
         raise UnusableError("unsolvable", _NO_WAY)
     if question.answer is None:
-        between = set(path)
-        return bytes(PATH if cell in between else token for cell, token in enumerate(maze))
+        return solved
     if not (verdict := grids.judge(maze, question.answer)).solved:
         raise UnusableError("wrongly solved", f"its answer {verdict.reason}")
     return question.answer
-
-
-def _copy(
-    _: np.random.Generator, number: int, inputs: np.ndarray, labels: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    return symmetries.turn(inputs, number), symmetries.turn(labels, number)
 
 
 def _recognises(inputs: np.ndarray, labels: np.ndarray, vocab_size: int) -> bool:
@@ -47,9 +40,11 @@ TASK = Task(
     generators={"maze": Generator(_KIND, random_maze)},
     recognises=_recognises,
     augment=symmetries.augment,
-    copy=_copy,
+    why_not_augment=symmetries.why_not_augment,
+    copy=symmetries.copy,
     max_copies=symmetries.ORIENTATIONS - 1,
     symmetries=symmetries.first,
+    votes_suit=symmetries.VOTES_SUIT,
     coordinates=rows_and_columns,
     find_flaw=lambda maze: _NO_WAY if grids.shortest_path(maze) is None else None,
     score=grids.judge,

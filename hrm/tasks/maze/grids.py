@@ -29,13 +29,15 @@ def without_path(maze: bytes) -> bytes:
 def shortest_path(maze: bytes, through: Container[int] = (OPEN,)) -> list[int] | None:
     """Returns the cells between the start and the goal, or None if no way joins them.
 
-    A way steps up, down, left or right, over the cells whose token is in `through`.
+    A way steps over the cells whose token is in `through`. The search is breadth-first, and tries
+    down, left, right and up in that order. Of several shortest paths, that is the rule by which
+    the labels of Maze-Hard choose one.
     """
     side, start, goal = math.isqrt(len(maze)), maze.index(START), maze.index(GOAL)
     parents, frontier = {start: start}, collections.deque([start])
     while frontier and goal not in parents:
         row, column = divmod(cell := frontier.popleft(), side)
-        steps = (-side, row > 0), (side, row < side - 1), (-1, column > 0), (1, column < side - 1)
+        steps = (side, row < side - 1), (-1, column > 0), (1, column < side - 1), (-side, row > 0)
         for beside in (cell + step for step, is_inside in steps if is_inside):
             if beside not in parents and (beside == goal or maze[beside] in through):
                 parents[beside] = cell
@@ -46,6 +48,14 @@ def shortest_path(maze: bytes, through: Container[int] = (OPEN,)) -> list[int] |
     while (cell := parents[cell]) != start:
         path.append(cell)
     return path[::-1]
+
+
+def solved(maze: bytes) -> bytes | None:
+    """Returns `maze` with its `shortest_path` drawn, or None if it has none."""
+    if (path := shortest_path(maze)) is None:
+        return None
+    between = set(path)
+    return bytes(PATH if cell in between else token for cell, token in enumerate(maze))
 
 
 def judge(maze: bytes, answer: bytes) -> Verdict:

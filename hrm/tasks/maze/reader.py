@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 
 from hrm.tasks._task import Question
-from hrm.tasks._text import read_lines
+from hrm.tasks._text import not_text, read_lines
 from hrm.tasks.maze.grids import GOAL, OPEN, PATH, START, WALL, kind_of, without_path
 
 MAX_SIDE = 64  # A line then has room for a question and its answer.
@@ -29,7 +29,7 @@ def read_mazes(data: bytes, name: str) -> list[Question]:
     except _MistakeError as error:
         raise ValueError(f"{name}, line {error.line}: {error}") from None
     if not mazes:
-        raise ValueError(f"{name} holds no maze. {_LEGEND}")
+        raise ValueError(f"{name} holds no maze. {_LEGEND} {not_text(data)}")
     return mazes
 
 
@@ -74,11 +74,10 @@ def _field(line: int, column: str, cells: str) -> bytes:
 def _pictures(lines: list[str]) -> Iterator[Question]:
     """Yields the maze of each run of rows. Blank lines and titles lie between them."""
     rows: list[str] = []
-    padded = ["", *lines, "", ""]
-    for number, (above, line, below) in enumerate(
-        zip(padded, padded[1:], padded[2:], strict=False), 1
+    for number, (line, is_row) in enumerate(
+        zip([*lines, ""], [*_are_rows(lines), False], strict=True), 1
     ):
-        if _is_row(above, line, below):
+        if is_row:
             _tokens(number, line.rstrip())
             rows.append(line)
         elif rows:
@@ -86,13 +85,26 @@ def _pictures(lines: list[str]) -> Iterator[Question]:
             rows = []
 
 
-def _is_row(above: str, line: str, below: str) -> bool:
-    """Whether a line is meant as a row. One with a mistake must not pass for a title."""
+def _are_rows(lines: list[str]) -> list[bool]:
+    """Says which lines are rows. A line of spaces is one if it continues a maze of its width."""
+    padded = ["", *lines, ""]
+    is_row = list(map(_is_marked_row, padded, lines, padded[2:]))
+    for step, order in (1, range(1, len(lines))), (-1, range(len(lines) - 2, -1, -1)):
+        for i in order:
+            beside = lines[i - step]
+            if lines[i].isspace() and is_row[i - step] and len(lines[i]) == len(beside):
+                # A row of walls closes a maze, unless more of the maze lies beyond the spaces.
+                is_closed = not beside.strip().strip(_SPELLINGS[WALL]) and beside.strip()
+                beyond = padded[i + 1 + step]
+                is_row[i] |= not is_closed or (_is_clean(beyond) and len(beyond) == len(beside))
+    return is_row
+
+
+def _is_marked_row(above: str, line: str, below: str) -> bool:
+    """Says whether a line that is not blank is a row. A mistake must not make it a title."""
     fits = [len(other) == len(line) for other in (above, below) if _is_clean(other)]
-    if not line.strip():
-        return fits == [True, True]
     is_title = _WORD.search(line) and not _is_clean(line) and line.count("#") <= 1
-    return not is_title or fits == [True, True]
+    return bool(line.strip()) and (not is_title or fits == [True, True])
 
 
 def _is_clean(line: str) -> bool:

@@ -1,4 +1,8 @@
-"""The eight orientations of a square maze, on the host and on the device."""
+"""The eight orientations of a square maze, on the host and on the device.
+
+Where several paths are shortest, a turned label is not the label of the turned maze. So each
+orientation is labelled afresh, which is right only if the labels follow the rule of our search.
+"""
 
 import math
 
@@ -7,8 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from hrm.tasks._symmetries import Symmetries
+from hrm.tasks.maze import grids, search
 
 ORIENTATIONS = 8
+VOTES_SUIT = (
+    "--votes suits only mazes with one shortest path. Where paths tie, each orientation has "
+    "another answer, and the votes split."
+)
+_OTHER_RULE = (
+    "its mazes have several shortest paths, and its labels do not choose among them as our search "
+    "does, so a turned maze could not be labelled"
+)
 
 
 def turn(tokens: np.ndarray, orientation: int) -> np.ndarray:
@@ -18,12 +31,44 @@ def turn(tokens: np.ndarray, orientation: int) -> np.ndarray:
     return (mazes if orientation < 4 else mazes.swapaxes(1, 2)).reshape(tokens.shape)
 
 
+def copy(
+    _: np.random.Generator, number: int, inputs: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the mazes, (puzzles, cells), in the orientation `number`, and their labels."""
+
+    def labelled(mazes: np.ndarray) -> np.ndarray:
+        return np.array([list(grids.solved(maze.tobytes()) or ()) for maze in mazes], np.uint8)
+
+    if not np.array_equal(labelled(inputs), labels):
+        raise ValueError(f"The input has no symmetric copies: {_OTHER_RULE}. Leave out --augment.")
+    return (turned := turn(inputs, number)), labelled(turned)
+
+
 def augment(key: jax.Array, inputs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Gives each row of both arrays, (batch, cells), the same random orientation."""
+    """Gives each maze, (batch, cells), a random orientation, and the label of that orientation.
+
+    A maze whose label does not follow the rule stays as it is.
+    """
     batch, cells = inputs.shape
     table = jnp.asarray(_sources(cells, "Turn augment off."))
     sources = table[jax.random.randint(key, (batch,), 0, ORIENTATIONS)]
-    return jnp.take_along_axis(inputs, sources, 1), jnp.take_along_axis(labels, sources, 1)
+    steps = search.distances(inputs)
+    follows = (search.solved(inputs, steps).astype(labels.dtype) == labels).all(1, keepdims=True)
+    turned, steps = (jnp.take_along_axis(x, sources, 1) for x in (inputs, steps))
+    fresh = search.solved(turned, steps).astype(labels.dtype)
+    return jnp.where(follows, turned, inputs), jnp.where(follows, fresh, labels)
+
+
+def why_not_augment(inputs: np.ndarray, labels: np.ndarray) -> str | None:
+    """Says why a dataset with these examples, (examples, cells), must not be turned, if so."""
+    if math.isqrt(inputs.shape[1]) ** 2 != inputs.shape[1]:
+        return "its mazes are not square"
+    return None if np.array_equal(_solved(inputs), labels) else _OTHER_RULE
+
+
+@jax.jit
+def _solved(mazes: jax.Array) -> jax.Array:
+    return search.solved(mazes, search.distances(mazes))
 
 
 def first(count: int, cells: int, vocab_size: int) -> Symmetries:

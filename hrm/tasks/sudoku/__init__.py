@@ -87,6 +87,7 @@ TASK = Task(
     augment=augment_sudoku,
     copy=lambda rng, _, inputs, labels: augment_sudoku_on_host(rng, inputs, labels),
     symmetries=symmetries.first,
+    symmetry_classes={_KINDS[4]: symmetries.class_of_4x4},
     takes_extra_clues=True,
     coordinates=units.coordinates,
     auxiliary_loss=units.cardinality_loss,

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 Grid = tuple[int, ...]
 
+MIN_CLUES = {16: 4, 81: 17}  # With fewer, a puzzle of that many cells has several solutions.
 FIRST_DIGIT = 2  # The token of the digit 1. Blanks, padding and ignored labels lie below it.
 
 

@@ -1,121 +1,124 @@
-"""Tells what one line of a Sudoku file holds: a whole puzzle, one row of a grid, or neither."""
+"""Tells what one line of a Sudoku file holds: a whole puzzle, cells of a grid, or neither.
 
-import dataclasses
+docs/reference/datasets.md states the grammar. A line that may be a damaged puzzle is an error, and
+is never passed over as a title.
+"""
+
+import itertools
 import re
-import reprlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from hrm.tasks.sudoku import titles
-from hrm.tasks.sudoku.comments import without_comment
-from hrm.tasks.sudoku.grids import Grid
-from hrm.tasks.sudoku.marks import (
-    CELLS,
-    MIN_CLUES,
-    VALUES,
-    LineError,
-    bare,
-    check_marks,
-    is_cells,
-    to_grid,
-)
+from hrm.tasks.sudoku.grids import MIN_CLUES, Grid, box_side, find_clash
 
+BLANKS = "0.-_*?xX·•"
+VALUES = {"": 0, **dict.fromkeys(BLANKS, 0), **{str(digit): digit for digit in range(1, 10)}}
+MARK_BLANKS = "Mark each blank with . or 0"
+
+_CELLS = "123456789" + BLANKS
+_OR_SKIP = "or start the line with # and a space to skip it."
 _FIELD = re.compile(r"[^\s,;:|=\"'`‘’“”()\[\]{}]+")
 _DECORATION = re.compile(r"[\s,;:|!/+\"'`‘’“”()\[\]{}\u2500-\u257f]")
 _RULE = re.compile(r"[-=_*.~\s,;:|+'\"\u2500-\u257f]*")
 _WORD = re.compile(r"(?<![^\W_])([^\W\d_])\1*+[^\W\d_]++\d*+(?![^\W_])")
-_CAPTION = re.compile(r"\s*[1-9]\d{0,2}[.):]?\s*")
 _COLUMN = re.compile(r"(?:[A-Za-z]\d{0,2}){1,2}")
-_ROUNDED = re.compile(r"\b\d[.,]\d++E\+(?:1[0-5]|[67]\d|80)\b", re.IGNORECASE)
-_THOUSANDS = re.compile(r"\b\d{1,3}(?:[,. ]\d{3}){5,}\b")
+_NUMBER = re.compile(r"[1-9]\d{0,2}[.):]?")  # Such as that of a grid.
+_NAME = re.compile(r"\w{1,6}\s|[^,;|\t]{1,15}[,;|\t]")
+_COMMENT = re.compile(r"^\s*\"?(?:#|//|%)|\s(?:#|//)")
+_IGNORED_FIELD = re.compile(r'#(?:N/A\b|[A-Z][A-Z/0]{2,10}[!?])|(?<![^\s,;])"[^",;]*(?:#|//)[^"]*"')
+# What a spreadsheet makes of a grid that it takes for a number.
+_ROUNDED = re.compile(
+    r"\b\d[.,]\d++E\+(?:1[0-5]|[67]\d|80)\b|\b\d{1,3}(?:,\d{3}){5,}\b(?=\")", re.I
+)
+_SHORT_NUMBER = re.compile(
+    r"(?<![\w.-])[1-4](?:[0-4]{8,14}|[0-4]{0,2}(?:,[0-4]{3}){2,4})(?=(?:\.0)?(?![\w.-]))"
+)
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Record:
+class LineError(Exception):
+    """Says what is wrong and what to do. The reader adds the file and the line."""
+
+
+class Record(NamedTuple):
+    """A puzzle that stands on one line."""
+
     clues: Grid
     solution: Grid | None = None
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class GridRow:
-    marks: tuple[str, ...]  # As written, since only the file can tell a blank row from a rule.
-    may_be_caption: bool = False  # As `241.`, or a digit before tabs, may number a grid.
+class Cells(NamedTuple):
+    """The marks of a line, which are empty for empty fields. It may instead number a grid."""
 
-    @property
-    def digits(self) -> Grid:
-        return tuple(VALUES[mark] for mark in self.marks)
+    marks: tuple[str, ...]
+    may_be_number: bool = False
 
 
-def parse_line(line: str) -> Record | GridRow | None:
-    """Returns None for a comment, title, header or rule. A damaged puzzle is never one of those."""
-    line = without_comment(line)
+def parse_line(line: str) -> Record | Cells | None:
+    """Returns None for a comment, title, header or rule."""
+    line = _without_comment(line)
     if len(line) == 81 and re.fullmatch("[1-9 ]+", line) and line.count(" ") <= 81 - MIN_CLUES[81]:
-        return Record(to_grid(line.replace(" ", ".")))
+        return Record(_grid(line.replace(" ", ".")))
     if record := _find_record(line):
         return record
-    delimited = _delimited_cells(line)
-    if _CAPTION.fullmatch(line):
-        marks = delimited or tuple(line.strip())
-        return GridRow(marks, may_be_caption=bool(marks[0])) if _is_row(marks) else None
+    fields = _fields(line)
     if _is_text(line):
-        if clues := titles.puzzle_among_words(line):
-            return Record(clues)
-        titles.check_leading_zeros(line)
-        if sum(map(str.isdigit, delimited)) < 3:  # Else it is a row with a stray word.
-            return None
-    marks = delimited or tuple(_DECORATION.sub("", line))
-    is_row = _is_row(marks)
-    if not marks or (_RULE.fullmatch(line) and ("+" in line or not is_row)):
+        if sum(map(str.isdigit, fields)) > 1:  # It is a row with a stray word.
+            _check_marks(fields)
+        return _among_words(line)
+    if fields:
+        _check_marks(fields)
+        return Cells(fields, may_be_number=bool(re.fullmatch("[1-9]", "".join(fields))))
+    marks = tuple(_DECORATION.sub("", line))
+    is_number, is_row = bool(_NUMBER.fullmatch("".join(marks))), len(marks) in (4, 9)
+    is_rule = _RULE.fullmatch(line) and ("+" in line or not (is_row and _is_cells("".join(marks))))
+    if not marks or is_rule or (is_number and not is_row):
         return None
-    check_marks(marks)
+    _check_marks(marks)
     if is_row:
-        return GridRow(marks)
-    if not any(marks[1:]) and marks[0] and len(marks) > 9:
-        return None  # A puzzle's number, padded to the width of the puzzles.
-    if len(marks) in (16, 81):
-        return Record(to_grid(marks))
+        return Cells(marks, is_number)
+    if len(marks) in MIN_CLUES:
+        return Record(_grid(marks))
     raise LineError(
         f"it has {len(marks)} cells, but a puzzle has 81 or 16, and a row 9 or 4. "
-        "Mark each blank with . or 0, or start the line with # and a space to skip it."
+        f"{MARK_BLANKS}, {_OR_SKIP}"
     )
 
 
-def _is_row(marks: tuple[str, ...]) -> bool:
-    return len(marks) in (4, 9) and all(mark in VALUES for mark in marks)
+def _without_comment(line: str) -> str:
+    """Returns what precedes a comment. A # may also be part of a name, as in "Puzzle #12"."""
+    line = _IGNORED_FIELD.sub("name", line)
+    if not (marker := _COMMENT.search(line)):
+        return line
+    before, after = line[: marker.start()], line[marker.end() :]
+    touches = marker[0].endswith("#") and after[:1] not in " \t#"
+    if not before.strip():
+        if touches and (name := _NAME.match(after)) and _puzzles_among(after[name.end() :]):
+            raise LineError(
+                f"it starts with # and has a puzzle. Remove the # to use it, {_OR_SKIP}"
+            )
+        return before
+    in_name = _is_text(before) and not _puzzles_among(before)
+    return line if in_name and (touches or re.search("[,;|\t]", after)) else before
 
 
 def _find_record(line: str) -> Record | None:
     """Looks for grids written without separators, among fields such as a name and a rating."""
-    fields = [field for field in _FIELD.findall(line) if len(field) >= 12 and field.strip("-_*~")]
-    grids = [field for field in fields if len(field) == 81 and is_cells(field)]
-    if grids:
-        # A hash or a rating may stand beside a puzzle, but is shorter than a grid.
-        suspects = [f for f in fields if len(f) > (24 if is_cells(f) else 64) and _resembles(f)]
-    else:
-        grids = [field for field in fields if len(field) == 16 and is_cells(field)]
-        suspects = [f for f in fields if _resembles(f) and (len(f) > 24 or _resembles_4x4(f))]
-    if len(grids) < 2:
-        _check_not_numbers(line, beside_grid=bool(grids))
-    if len(grids) == 1 and len(grids[0]) == 16 and all(map(VALUES.get, grids[0])):
-        titles.check_leading_zeros(line)  # This is a solution, so its puzzle may be that number.
-    for field in suspects:
-        if field not in grids and not re.search("[/+!]", field):
-            check_marks(field)
-            raise LineError(
-                f"a grid has {len(field)} cells, but must have 81 or 16. "
-                "Mark each blank with . or 0, leading ones too."
-            )
-    return _pair([to_grid(field) for field in grids]) if grids else None
-
-
-def _check_not_numbers(line: str, beside_grid: bool) -> None:
-    # On a line of their own, digits in threes are rows written box by box.
-    if number := _ROUNDED.search(line) or (beside_grid and _THOUSANDS.search(line)):
+    if number := _ROUNDED.search(line):
         raise LineError(
-            f"a spreadsheet has turned a grid into the number {reprlib.repr(number[0])}. "
-            "Import the original with its columns as text."
+            f"a spreadsheet has turned a grid into the number {number[0][:20]}. Import the "
+            "original with its columns as text."
         )
-
-
-def _pair(grids: list[Grid]) -> Record:
+    fields = [field for field in _FIELD.findall(line) if len(field) >= 12 and field.strip("-_*~")]
+    size = 81 if any(len(field) == 81 and _is_cells(field) for field in fields) else 16
+    grids = [_grid(field) for field in fields if len(field) == size and _is_cells(field)]
+    if size == 16 and all(map(all, grids)) and (grids or _is_text(line)):
+        _check_leading_zeros(line)
+    for field in fields:
+        if not (len(field) == size and _is_cells(field)) and _resembles_grid(field, size):
+            _check_marks(field)
+            raise _wrong_length(len(field))
+    if not grids:
+        return None
     clues, *others = sorted(grids, key=all)  # The solution may come first.
     if len(others) > 1 or not all(map(all, others)):
         raise LineError(
@@ -125,36 +128,114 @@ def _pair(grids: list[Grid]) -> Record:
     return Record(clues, *others)
 
 
-def _delimited_cells(line: str) -> tuple[str, ...]:
-    """Splits a line whose delimiters stand between all its cells, where blanks may be empty."""
+def _resembles_grid(field: str, size: int) -> bool:
+    """A hash or a rating may stand beside a puzzle, but is shorter than a grid."""
+    if re.search("[/+!]", field) or sum(map(field.count, _CELLS)) < 0.8 * len(field):
+        return False
+    if size == 81:
+        return len(field) > (24 if _is_cells(field) else 64)
+    is_4x4 = len(field) <= 18 and sum(map(field.count, "01234.")) >= len(field) - 1
+    return len(field) > 24 or is_4x4
+
+
+def _check_leading_zeros(line: str) -> None:
+    """Refuses a number that would be a 4x4 puzzle with zeros before it."""
+    for number in _SHORT_NUMBER.findall(line):
+        digits = number.replace(",", "")
+        if (
+            len(digits) > 8
+            and _clues(digits) >= MIN_CLUES[16]
+            and not find_clash(_grid(digits.zfill(16)))
+        ):
+            raise _wrong_length(len(digits))
+
+
+def _wrong_length(cells: int) -> LineError:
+    return LineError(
+        f"a grid has {cells} cells, but must have 81 or 16. {MARK_BLANKS}, leading ones too."
+    )
+
+
+def _fields(line: str) -> tuple[str, ...]:
+    """Returns the fields of a line that has one cell in each. One field may be a mistake."""
     for delimiter in ",;\t|":
-        text = line.strip() if delimiter == "|" else line
-        if delimiter == "|" and text.startswith("|") and text.endswith("|"):
-            text = text[1:-1]
-        cells = [bare(cell) for cell in text.split(delimiter)]
-        if len(cells) < 4 or sum(len(cell) > 1 for cell in cells) > 1:
-            continue
-        # Padding is left where a file's lines differ in size. A few empty fields are not blanks,
-        # and neither are any that follow a row in which every cell is marked.
-        for size in 81, 16, 9, 4:
-            marked = all(cells[:size]) and not {"0", "."}.isdisjoint(cells)
-            if size <= len(cells) and not any(cells[size:]) and (marked or len(cells) < size + 4):
-                return tuple(cells[:size])
-        return tuple(cells)
+        text = re.sub(r"^\s*\|(.*)\|\s*$", r"\1", line) if delimiter == "|" else line
+        fields = tuple(map(_bare, text.split(delimiter)))
+        if delimiter == "," and line.rstrip().endswith("],"):  # A row of a list of lists.
+            fields = fields[:-1]
+        long, filled = (sum(len(field) > size for field in fields) for size in (1, 0))
+        if len(fields) >= 4 and (long == 0 or (long == 1 and filled > 1)):
+            return fields
     return ()
 
 
+def _bare(field: str) -> str:
+    """Returns a field without its quotes, its brackets, and the .0 that pandas adds."""
+    field = field.strip(" \t\"'[](){}")
+    return field.removesuffix(".0") or field
+
+
 def _is_text(line: str) -> bool:
-    """Whether the line has a word, or names columns as A, B or c1, c2."""
-    if _WORD.search(line):
-        return True
+    """Says whether the line has a word, or names columns as A, B or c1, c2."""
     names = _FIELD.findall(line)
-    return all(map(_COLUMN.fullmatch, names)) and not all(map(is_cells, names))
+    is_header = all(map(_COLUMN.fullmatch, names)) and not all(map(_is_cells, names))
+    return bool(_WORD.search(line)) or is_header
 
 
-def _resembles(field: str) -> bool:
-    return sum(map(field.count, CELLS)) >= 0.8 * len(field)
+def _among_words(line: str) -> Record | None:
+    """Returns the puzzle whose cells stand together in a line with words. A title has few cells."""
+    if len(puzzles := _puzzles_among(line)) == 1:
+        return Record(_grid(puzzles[0]))
+    runs = _runs(line)
+    has_row = any(len(run) >= 9 and len(run[0]) == 1 and _clues(run) >= 3 for run in runs)
+    if puzzles or has_row or sum(map(_clues, runs)) >= MIN_CLUES[81]:
+        raise LineError(
+            "it has words beside cells that are not one whole puzzle. Write the puzzle as one "
+            f"field of 81 or 16 cells, {_OR_SKIP}"
+        )
+    return None
 
 
-def _resembles_4x4(field: str) -> bool:
-    return len(field) <= 18 and sum(map(field.count, "01234.")) >= len(field) - 1
+def _puzzles_among(text: str) -> list[str]:
+    runs = map("".join, _runs(text))
+    return [cells for cells in runs if len(cells) in MIN_CLUES and _clues(cells) >= MIN_CLUES[16]]
+
+
+def _runs(text: str) -> list[list[str]]:
+    """Returns each series of equally long groups of cells, unless it numbers columns."""
+    fields = re.split("[,;\t]", text.rstrip(",;\t ").replace("/", " "))
+    tokens = [token for field in fields for token in _FIELD.findall(_bare(field)) or ["."]]
+    groups = itertools.groupby(tokens, lambda token: _is_cells(token) and len(token))
+    runs = [list(group) for length, group in groups if length]
+    return [run for run in runs if not _counts_up(run)]
+
+
+def _counts_up(run: list[str]) -> bool:
+    is_numeric = len(run) > 1 and all(token.isdigit() for token in run)
+    return is_numeric and all(int(b) == int(a) + 1 for a, b in itertools.pairwise(run))
+
+
+def _clues(cells: Sequence[str]) -> int:
+    return sum(VALUES[mark] > 0 for mark in "".join(cells))
+
+
+def _is_cells(text: str) -> bool:
+    return not text.strip(_CELLS)
+
+
+def _check_marks(marks: Sequence[str]) -> None:
+    for place, mark in enumerate(marks, 1):
+        if mark not in VALUES:
+            raise LineError(
+                f"cell {place} is {mark[:20]!r}. Write a digit from 1 to 9. {MARK_BLANKS}."
+            )
+
+
+def _grid(marks: Sequence[str]) -> Grid:
+    grid = tuple(map(VALUES.__getitem__, marks))
+    if max(grid) > (side := box_side(len(grid)) ** 2):
+        raise LineError(
+            f"its {len(grid)} cells belong to a {side}x{side} grid, but one is {max(grid)}. "
+            f"Use the digits 1 to {side}, or add the missing cells."
+        )
+    return grid

@@ -1,5 +1,7 @@
 """The symmetries of Sudoku, written once for JAX and for NumPy."""
 
+import functools
+import itertools
 import math
 from types import ModuleType
 from typing import Any
@@ -50,6 +52,27 @@ def first(count: int, cells: int, vocab_size: int) -> Symmetries:
     symmetries = Symmetries.of_cells(sources, vocab_size)
     symmetries.tokens[:, FIRST_DIGIT:end] = digits
     return symmetries
+
+
+def class_of_4x4(tokens: bytes) -> bytes:
+    """Returns the same key for all 3,072 symmetric forms of a 4x4 puzzle."""
+    forms = np.frombuffer(tokens, np.uint8)[_arrangements_of_4x4()]
+    # A digit is known by the cells that hold it, so renaming the digits only reorders these sets.
+    holders = (forms == np.arange(FIRST_DIGIT, FIRST_DIGIT + 4)[:, None, None]) @ (
+        1 << np.arange(16)
+    )
+    packed = np.sort(holders, axis=0).astype(np.uint64).T @ (
+        1 << np.arange(0, 64, 16, dtype=np.uint64)
+    )
+    return packed.min().tobytes()
+
+
+@functools.cache
+def _arrangements_of_4x4() -> np.ndarray:
+    """Returns the sources of the cells under each of the 128 ways to move them."""
+    orders = [x for x in itertools.permutations(range(4)) if x[0] // 2 == x[1] // 2]
+    grids = [np.add.outer(4 * np.array(rows), columns) for rows in orders for columns in orders]
+    return np.reshape([*grids, *map(np.transpose, grids)], (-1, 16))
 
 
 def _noise_shape(inputs: tuple[int, ...], labels: tuple[int, ...]) -> tuple[int, ...]:

@@ -24,5 +24,5 @@ def cardinality_loss(probabilities: jax.Array) -> jax.Array:
     cells = probabilities.shape[1]
     digits = probabilities[..., grids.FIRST_DIGIT : grids.FIRST_DIGIT + math.isqrt(cells)]
     members = np.eye(cells, dtype=np.float32)[grids.units(cells)].sum(axis=1)
-    counts = jnp.einsum("uc,bcd->bud", members, digits)
+    counts = jnp.einsum("uc,bcd->bud", members, digits, precision="highest")
     return jnp.mean((counts - 1) ** 2, axis=(1, 2))

@@ -1,6 +1,7 @@
 """Plain tokens: data of no known task, which is trained on and scored by its labels alone."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,9 +17,8 @@ def _make(request: BuildOptions) -> Contents:
     """Divides an .npz file's rows at random. Those with equal inputs go to the same split."""
     if request.augment:
         raise ValueError(f"Plain tokens have no symmetries. Leave out --augment={request.augment}.")
-    assert request.input is not None
-    examples = _read(request.input)
-    test = None if request.test_input is None else _read(request.test_input)
+    examples = _read_all(request.inputs)
+    test = _read_all(request.test_inputs) if request.test_inputs else None
     held_out = set(map(np.ndarray.tobytes, test.inputs)) if test else set()
     numbers: dict[bytes, int] = {}
     keys = map(np.ndarray.tobytes, examples.inputs)
@@ -36,6 +36,17 @@ def _make(request: BuildOptions) -> Contents:
         note = f"Rows of the input that the test set has too, and are kept there only: {repeats:,}."
         return dataclasses.replace(contents, notes=[*contents.notes, note])
     return contents
+
+
+def _read_all(paths: Sequence[PathLike]) -> Examples:
+    parts = list(map(_read, paths))
+    for path, part in zip(paths, parts, strict=True):
+        if (length := part.inputs.shape[1]) != (first := parts[0].inputs.shape[1]):
+            raise ValueError(
+                f"The rows of {printable(path)} have {length} tokens, but those of "
+                f"{printable(paths[0])} have {first}. Pad them to one length."
+            )
+    return Examples(*map(np.concatenate, zip(*parts, strict=True))) if parts[1:] else parts[0]
 
 
 def _read(path: PathLike) -> Examples:

@@ -8,9 +8,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from flyte_jax.internal import lookalikes
 from hrm.tasks._task import Question
-from hrm.tasks._text import MAX_BYTES, read_lines
+from hrm.tasks._text import MAX_BYTES, not_text, read_lines
 from hrm.tasks.tokens import arrays
 
 MAX_UNPACKED_BYTES = 2**31
@@ -23,12 +22,12 @@ _COMMENT = re.compile(r"#(\s|$).*")  # Not a spreadsheet's #N/A.
 
 def read_npz(stream: BinaryIO, name: str, *keys: str) -> list[np.ndarray]:
     """Returns the named arrays of an .npz file. Errors cite `name`."""
-    if lookalike := lookalikes.identify(stream.read(lookalikes.SNIFF_BYTES)):
-        raise ValueError(f"{name} is {lookalike}")
     try:
         archive = zipfile.ZipFile(stream)
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
-        raise ValueError(f"{name} is not an .npz file, or is cut short. {_REMEDY}") from None
+        stream.seek(0)
+        cause = f"is not an .npz file, or is cut short. It starts with {stream.read(40)!r}"
+        raise ValueError(f"{name} {cause}. {_REMEDY}") from None
     members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
     if missing := [key for key in keys if key not in members]:
         found = reprlib.repr(list(members))
@@ -74,7 +73,9 @@ def read_questions(data: bytes, name: str) -> list[Question]:
             )
         questions.append(_question(name, number, row))
     if not questions:
-        raise ValueError(f"{name} holds no tokens. Write a row of whole numbers on each line.")
+        raise ValueError(
+            f"{name} holds no tokens. Write a row of whole numbers on each line. {not_text(data)}"
+        )
     return questions
 
 

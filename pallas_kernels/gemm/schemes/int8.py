@@ -85,7 +85,7 @@ class Int8Residues(Scheme):
         left, right = self._to_integers(a), self._to_integers(b.mT)
         # The barriers leave every pass the same GEMM, which XLA then tunes and compiles once.
         pairs = zip(*map(_row_major, (left.residues, right.residues)), strict=True)
-        sums = [jnp.einsum("...mk,...nk->...mn", *xy, preferred_element_type=INT32) for xy in pairs]
+        sums = [blocks.dot(x, y, Matrix((x,)), Matrix((y,), True), INT32) for x, y in pairs]
         units = left.units[..., :, None] * right.units[..., None, :]
         product = self._join(lax.optimization_barrier(sums)) * units
         return scaling.undo(product, left.roots[..., :, None], right.roots[..., None, :])
