@@ -66,7 +66,9 @@ class Parser(argparse.ArgumentParser):
         """
         if self._commands:
             # Without a command first, this prints the help, the version or an error, and exits.
-            is_command = argv and argv[0] in self._commands.choices
+            if not argv:
+                self.error(f"Name a command: {','.join(self._commands.choices)}")
+            is_command = argv[0] in self._commands.choices
             name = argv[0] if is_command else self.parse_args(argv).command
             args = self._commands.choices[name].parse(argv[1:])
             return argparse.Namespace(command=name, **vars(args))

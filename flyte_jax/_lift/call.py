@@ -119,7 +119,7 @@ class Call:
 
         outcome = _Outcome(outline(result, output), len(outputs))
         new_leaves, new_structure = jax.tree.flatten(copy)
-        if new_structure == structure and all(map(operator.is_, new_leaves, leaves)):
+        if operator.eq(new_structure, structure) and all(map(operator.is_, new_leaves, leaves)):
             return outputs, outcome
         origins = {id(container): node for node, container in copies.items()}
         arguments = outline(copy, stored, lambda container: origins.get(id(container)))

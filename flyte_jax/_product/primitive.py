@@ -183,4 +183,4 @@ mlir.register_lowering(product_p, _lower)
 batching.fancy_primitive_batchers[product_p] = _batch
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
-jet.jet_rules[product_p] = _taylor
+jet.jet_rules[product_p] = _taylor  # type: ignore[assignment]

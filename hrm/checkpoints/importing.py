@@ -69,12 +69,12 @@ def import_checkpoint(
             f"{config_path} does not say how long a puzzle is. Name the model's dataset with "
             "--data, or give --seq_len: 81 for Sudoku, 900 for mazes and ARC."
         )
-    config = Config.from_reference(fields)
     if missing := [name for name in authors.REQUIRED_FIELDS if name not in fields]:
         raise ValueError(
             f"{config_path} lacks {', '.join(missing)}, which the weights in {path} do not show. "
             "Add what the model was trained with."
         )
+    config = Config.from_reference(fields)
     params = weights.from_state_dict(arrays, config, weight_format or stored_format)
     model = Checkpoint(params, config, description)
     model.check_finite(f"The weights in {path} are damaged, or their training diverged.")

@@ -17,7 +17,7 @@ from hrm import data, parallel, tasks
 from hrm.checkpoints.checkpoint import BEST, LATEST, Checkpoint, locate, read, read_header
 from hrm.commands import options, thinking
 from hrm.commands.report import ScoreReport
-from hrm.data._directory import load_intact, peek
+from hrm.data._directory import check_intact, peek
 from hrm.model.architecture import Sums
 from hrm.model.segments import Choices
 from hrm.tasks import _lookup
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     for name, value in options.given(args, ["batch_size", "limit"]).items():
         if value < 1:
             raise ValueError(f"Got --{name}={value}. Use at least 1.")
-    dataset, (step_folder, notice) = load_intact(folder, args.split), locate(path)
+    dataset, (step_folder, notice) = peek(folder, args.split), locate(path)
     task, header = _task_of(dataset), read_header(step_folder)
     vote = None if args.split == "train" else task.vote
     _check_outputs(args, votes=vote is not None)
@@ -61,6 +61,7 @@ def run(args: argparse.Namespace) -> None:
     notice = " ".join(filter(None, [notice, _other_training_split(args, header)]))
     budget = Budget(thinking.config(args, header.config).halt_max_steps, args.votes)
     symmetries = thinking.symmetries(args, task, header.config)
+    check_intact(folder, args.split)
     checkpoint = read(step_folder)
 
     sums: list[Choices[Sums]] = []

@@ -115,7 +115,7 @@ def _recipe(
     args: argparse.Namespace, description: data.Description, start: _Start, config: Config
 ) -> Recipe:
     given = options.given(args, fields.names(Recipe))
-    without_feedback = {} if config.answer_feedback else {"feedback_noise": 0.0}
+    without_feedback: dict[str, Any] = {} if config.answer_feedback else {"feedback_noise": 0.0}
     recipe = Recipe(**start.recipe | without_feedback | given)
     task = tasks.find(description.task)
     offers = task.augment, task.takes_extra_clues, task.auxiliary_loss

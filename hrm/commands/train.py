@@ -13,7 +13,7 @@ from hrm import data, fields, parallel
 from hrm.checkpoints import checkpoint
 from hrm.commands import options, run_settings
 from hrm.config import Config
-from hrm.data._directory import load_intact
+from hrm.data._directory import check_intact, peek
 from hrm.recipe import Recipe
 from hrm.training.job import TrainingJob
 from hrm.training.loop import train
@@ -41,16 +41,21 @@ def define_flags(parser: Parser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     folder, out = args.data, Path(args.out)
-    atomic.check_outside(out, filter(None, [folder, args.init]))
-    training = load_intact(folder, "train")
+    training = peek(folder, "train")
     latest = checkpoint.newest(out / checkpoint.LATEST)
-    chosen = run_settings.choose(args, training, checkpoint.read_header(latest) if latest else None)
+    if saved := checkpoint.read_header(latest) if latest else None:
+        saved.check_reads(training.description)
+    elif atomic.is_vacant(out):  # Any other folder is refused as it is claimed.
+        atomic.check_outside(out, filter(None, [folder, args.init]))
+    for split in {"train", "valid"}.intersection(data.splits(folder)):
+        check_intact(folder, split)
+    chosen = run_settings.choose(args, training, saved)
     config, recipe = chosen.config, chosen.recipe
     _join_processes(args)
     mesh = parallel.all_devices()
     plan = options.plan(args, config, parallel.rows_per_device(recipe.batch_size, mesh.size))
     if "valid" in data.splits(folder):
-        validation = load_intact(folder, "valid")
+        validation = peek(folder, "valid")
     else:
         print(f"{printable(folder)} has no valid split, so a sample of train chooses the best.")
         validation = training

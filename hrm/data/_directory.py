@@ -47,12 +47,10 @@ def load(directory: PathLike, split: str) -> Dataset:
     return dataset
 
 
-def load_intact(directory: PathLike, split: str) -> Dataset:
-    """As `load`, for training and scoring: a file that has changed is a ValueError."""
-    dataset, changes = _open(directory, split, verify=True)
-    if changes:
+def check_intact(directory: PathLike, split: str) -> None:
+    """Raises ValueError where `load` would warn. Training and scoring need the data as built."""
+    if changes := _open(directory, split, verify=True)[1]:
         raise ValueError(changes)
-    return dataset
 
 
 def peek(directory: PathLike, split: str | None = None) -> Dataset:
@@ -144,7 +142,7 @@ def _map_integers(path: Path, ndim: int) -> np.ndarray:
     except PermissionError:
         raise
     except Exception as error:  # NumPy's header parser lets many kinds of error through.
-        cause = f"it is cut short, or not a NumPy .npy file of plain numbers ({error})"
+        cause = f"it is cut short, pickled or not a NumPy .npy file ({error})"
         raise _refused(path, cause) from None
     if array.dtype.kind not in "iu" or array.ndim != ndim:
         found = f"{array.dtype.name} of shape {array.shape}"

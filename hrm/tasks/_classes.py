@@ -46,13 +46,24 @@ def generate(
 def divide(
     pool: Examples, class_of: ClassOf, sizes: dict[str, int], rng: np.random.Generator
 ) -> dict[str, Examples]:
-    """Gives each held-out split whole classes, as many as fit, and the rest to training."""
+    """Gives each held-out split whole classes, as many as fit, and the rest to training.
+
+    A split that still has room takes a part of the smallest class, whose other puzzles are unused.
+    """
     puzzles, classes = list(pool), collections.defaultdict(list)
     for index in rng.permutation(len(puzzles)):
         classes[class_of(puzzles[index])].append(puzzles[index])
-    chosen: dict[str, set[bytes]] = {name: set() for name in sizes}
-    for members in classes.values():
-        fitting = (name for name in sizes if len(chosen[name]) + len(members) <= sizes[name])
-        name = next(fitting, "train")
-        chosen[name].update(members[: sizes[name] - len(chosen[name])])
+    free, chosen = list(classes.values()), {}
+    for name, size in sizes.items():
+        own: list[bytes] = []
+        too_large = []
+        for members in free:
+            if len(own) + len(members) <= size:
+                own += members
+            else:
+                too_large.append(members)
+        if len(own) < size and too_large:
+            too_large.remove(smallest := min(too_large, key=len))
+            own += smallest[: size - len(own)]
+        free, chosen[name] = too_large, set(own)
     return {name: {x: pool[x] for x in puzzles if x in own} for name, own in chosen.items()}

@@ -21,6 +21,7 @@ class _Splits(NamedTuple):
     rng: np.random.Generator  # As the split left it. The stored copies are drawn from it.
     left_out: list[LeftOut]
     unchecked: int = 0
+    symmetric: int = 0  # The puzzles that are unused because a form of them is held out.
 
 
 def make(task: Task, request: BuildOptions) -> Contents:
@@ -53,7 +54,7 @@ def make(task: Task, request: BuildOptions) -> Contents:
         if part
     }
     left_out = splits.left_out + left_out
-    notes = list(_notes(request, splits.unchecked, left_out))
+    notes = list(_notes(request, splits, left_out))
     return Contents(kind, arrays, notes=notes, left_out=list(map(str, left_out)))
 
 
@@ -107,14 +108,13 @@ def _split_by_class(
     pool, left_out = _labelled(task, file, lambda inputs: class_of(inputs) in tested)
     sizes = split_sizes(len(pool), request)
     check_enough(len(pool), sizes)
-    examples = _classes.divide(pool, class_of, sizes | {"train": request.count or len(pool)}, rng)
-    for name, asked in ("valid", request.valid_count), ("test", request.test_count):
-        if asked and len(examples[name]) < asked:
-            raise ValueError(
-                f"Got --{name}_count={asked}, but symmetric forms of a puzzle stay in one split, "
-                f"and the input's fill only {len(examples[name]):,} of that. Use another count."
-            )
-    return _Splits(examples, rng, left_out)
+    examples = _classes.divide(pool, class_of, sizes, rng)
+    if (found := len(examples["train"])) < (request.count or 1):
+        raise ValueError(
+            f"Only {found:,} puzzles of the input are not symmetric forms of held-out ones. Lower "
+            "--count, --valid_count or --test_count."
+        )
+    return _Splits(examples, rng, left_out, symmetric=sizes["train"] - found)
 
 
 def check_enough(puzzles: int, sizes: dict[str, int]) -> None:
@@ -224,10 +224,12 @@ def _arrays(
     return Arrays(inputs, labels, offsets, offsets[:: 1 + copies], identifiers)
 
 
-def _notes(request: BuildOptions, unchecked: int, left_out: list[LeftOut]) -> Iterator[str]:
+def _notes(request: BuildOptions, splits: _Splits, left_out: list[LeftOut]) -> Iterator[str]:
     if request.augment:
         yield f"Symmetric copies of each training puzzle: {request.augment:,}."
-    if unchecked:
+    if splits.symmetric:
+        yield f"Left out as symmetric forms of held-out puzzles: {splits.symmetric:,}."
+    if unchecked := splits.unchecked:
         yield f"Puzzles of the input that were not needed, and so not checked: {unchecked:,}."
     if left_out:
         yield f"Left out: {_sources.tally(left_out)}. {LEFT_OUT} there lists them all."

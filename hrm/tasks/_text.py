@@ -18,8 +18,8 @@ _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]  # The only text with zer
 _INVISIBLE = re.compile("[\x80-\x9f\ufeff\u200b-\u200f\u2060\x1a]")
 
 
-def not_text(data: bytes) -> str:
-    """Returns sentences for an error message about a file in which no puzzle was found."""
+def describe_start(data: bytes) -> str:
+    """Returns sentences for an error message about a file that is not what it was meant to be."""
     return (
         f"It starts with {data[:40]!r}. Save a workbook as CSV, unpack an archive, and fetch the "
         "file behind a web page or a Git LFS pointer."
@@ -37,7 +37,7 @@ def read_lines(data: bytes, name: str) -> list[str]:
     encodings = _WIDE if b"\0" in data else _NARROW
     match = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf).best()
     if match is None or "\0" in (text := str(match)):
-        raise ValueError(f"{name} is not a text file. {not_text(data)}")
+        raise ValueError(f"{name} is not a text file. {describe_start(data)}")
     lines = re.split(r"\r\n|\r|\n", _INVISIBLE.sub("", text))
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_LINE_LENGTH:

@@ -64,8 +64,8 @@ class TrainingJob:
         values |= {"data": self.fingerprints(), "init": bool(self.init), "routing": str(self.plan)}
         if differing := parallel.disagreements(values):
             raise ValueError(
-                f"The processes differ in {', '.join(f'--{name}' for name in differing)}. Give each "
-                "the same flags and a copy of the same data."
+                f"The processes differ in {', '.join(f'--{name}' for name in differing)}. Give "
+                "each the same flags and a copy of the same data."
             )
 
 
@@ -82,7 +82,6 @@ def differences(*pairs: tuple[object, object]) -> list[str]:
 def resume(job: TrainingJob, folder: Path) -> tuple[TrainState, Recipe]:
     """Returns the state and the recipe in a step's folder, if that is a checkpoint of this job."""
     saved = checkpoint.read(folder)
-    saved.check_reads(job.training.description)
     if not (recipe := saved.recipe):
         raise ValueError(f"{folder} holds weights, but no run. To train on, name it as --init.")
     steps = max(recipe.steps, job.recipe.steps)

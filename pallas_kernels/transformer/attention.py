@@ -84,7 +84,8 @@ def _run(
 ) -> list[jax.Array]:
     """Launches the forward kernel or, given the `rest` of its inputs, the backward one."""
     # Imported here, because Pallas takes a second to import.
-    from pallas_kernels.hopper import intrinsics, launch
+    from pallas_kernels.gpu import launch
+    from pallas_kernels.hopper import intrinsics
     from pallas_kernels.transformer import attention_long, attention_short
 
     batch, heads, padded = _per_row(qkv).shape

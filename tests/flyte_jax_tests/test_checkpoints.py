@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from safetensors.numpy import save_file
 import flyte_jax as fj
 from flyte_jax.__main__ import main
 from flyte_jax._files.tensor_file import DTYPES
-from flyte_jax._files.tensor_stream import stream_tensors
+from flyte_jax._files.tensor_stream import TensorStream, stream_tensors
 from tests import oracle
 from tests.flyte_jax_tests.storage_helpers import assert_identical, normal
 
@@ -44,14 +45,14 @@ def folder(tmp_path, monkeypatch):
     INDEX.with_name("config.json").write_text("{}")
 
 
-def assert_holds(tree, names):
-    """Expects those tensors, with the float32 ones as flyte24."""
+def assert_holds(tree, names, widened=True):
+    """Expects those tensors, with floats as flyte24. Only `load` widens the 16-bit ones."""
     chex.assert_equal(list(tree), sorted(names))
     for name in names:
-        if TENSORS[name].dtype == np.float32:
+        if TENSORS[name].dtype == np.float32 or (widened and name == "h.1.half"):
             assert tree[name].format == fj.flyte24
             oracle.assert_identical(
-                fj.decode(tree[name]), oracle.round_to(TENSORS[name], "flyte24")
+                fj.decode(tree[name]), oracle.round_to(np.float32(TENSORS[name]), "flyte24")
             )
         else:
             assert_identical(tree[name], TENSORS[name])
@@ -79,7 +80,8 @@ def test_shards_give_what_one_file_gives(capsys):
         assert capsys.readouterr().out.count("h.1.half") == 2
         outputs.add(Path("out").read_bytes())
     assert len(outputs) == 1
-    assert_holds(fj.load("out"), TENSORS)
+    assert_holds(fj.load("out"), TENSORS, widened=False)
+    assert_holds(fj.load("out", fj.flyte24), TENSORS)
     assert isinstance(jax.tree.leaves(fj.load("model", fj.flyte24)["h.0.w"])[0], jax.Array)
 
 
@@ -102,9 +104,56 @@ def test_a_folder_may_name_its_weights_otherwise():
     assert_refused("several checkpoints, such as adapter_model.safetensors and vae", "one")
 
 
-def test_a_safetensors_file_may_be_named_as_an_index_is():
-    save_file(TENSORS, "weights.json")
-    assert_holds(fj.load("weights.json", fj.flyte24), TENSORS)
+def test_the_index_may_be_a_variants():
+    INDEX.rename(INDEX.with_name("model.safetensors.index.fp32.json"))
+    assert_holds(fj.load("model", fj.flyte24), TENSORS)
+
+
+@pytest.mark.parametrize(
+    ("weight_map", "message"),
+    [
+        (WEIGHT_MAP | {"lm_head.weight": SECOND}, r"1 tensor .* no shard holds.*lm_head\.weight"),
+        (
+            {k: v for k, v in WEIGHT_MAP.items() if k != "h.0.ids"},
+            r"1 tensor .* not list.*h\.0\.ids",
+        ),
+    ],
+    ids=["tied", "unlisted"],
+)
+def test_what_the_index_and_the_shards_disagree_on_is_skipped_and_named(
+    weight_map, message, capsys
+):
+    write_index(weight_map)
+    with pytest.warns(UserWarning, match=message):
+        assert_holds(fj.load("model", fj.flyte24), weight_map.keys() & TENSORS.keys())
+    main(["convert", "model", "out"])
+    assert re.search(message, capsys.readouterr().out)
+
+
+def test_one_shard_says_what_the_others_hold(capsys):
+    main(["convert", f"model/{SECOND}", "out"])
+    assert "Left out 3 of 5 tensors" in capsys.readouterr().out
+    INDEX.unlink()
+    with pytest.warns(UserWarning, match="is one of 2"):
+        fj.load(f"model/{SECOND}", fj.flyte24)
+
+
+def test_convert_never_replaces_a_racing_output_or_writes_into_its_input(monkeypatch):
+    with pytest.raises(SystemExit, match="is inside the input"):
+        main(["convert", "model", "model/out.safetensors"])
+    monkeypatch.setattr(TensorStream, "add", lambda *_: Path("out").write_text("another"))
+    with pytest.raises(SystemExit, match="exists already"):
+        main(["convert", "model", "out"])
+    assert Path("out").read_text() == "another"
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_16_bit_weights_come_back_as_flytes_that_small_updates_move(dtype):
+    save_file({"w": np.ones(4096, dtype), "scale": np.ones((), dtype)}, "half")
+    params = fj.load("half", fj.flyte24)
+    assert params["scale"].dtype == dtype
+    moved = fj.apply_updates(params["w"], jnp.full(4096, 1e-5), key=jax.random.key(0))
+    np.testing.assert_allclose(np.float64(fj.decode(moved)).mean() - 1, 1e-5, rtol=0.1)
 
 
 @pytest.mark.parametrize(
@@ -118,14 +167,15 @@ def test_a_safetensors_file_may_be_named_as_an_index_is():
 def test_patterns_choose_the_tensors(patterns, names, capsys):
     flags = [f"--{option}={text}" for option, texts in patterns.items() for text in texts]
     main(["convert", "model", "some", *flags])
+    assert f"Left out {5 - len(names)} of 5 tensors" in capsys.readouterr().out
     main(["convert", "model", "all"])
-    assert_holds(fj.load("some"), names)
-    assert_holds(fj.load("all", **patterns), names)
+    assert_holds(fj.load("some"), names, widened=False)
+    assert_holds(fj.load("all", **patterns), names, widened=False)
     assert_holds(fj.load("model", fj.flyte24, **patterns), names)
     for source in "model", "all":
         capsys.readouterr()
         main(["inspect", source, *flags])
-        rows = capsys.readouterr().out.splitlines()[1:-2]
+        rows = capsys.readouterr().out.partition("\ntotal")[0].splitlines()[1:]
         chex.assert_equal([row.split()[0] for row in rows], sorted(names))
 
 
@@ -146,7 +196,7 @@ def test_a_saved_tree_takes_a_format_and_patterns():
     rounded = [w.astype(fj.flyte16), fj.encode(x, fj.flyte16), None]
     assert_identical(tree, {"z": rounded, "key": key, "mask": mask, "a": {}, "step": 7})
     chex.assert_equal(list(tree), ["z", "key", "mask", "a", "step"])
-    assert_identical(fj.load("tree", fj.flyte40), fj.load("tree"))
+    assert [x.format for x in fj.load("tree", fj.flyte40)["z"]] == [w.format, *[fj.flyte40] * 2]
 
 
 def test_a_missing_shard_is_named_if_it_is_needed():
@@ -160,9 +210,11 @@ def test_a_missing_shard_is_named_if_it_is_needed():
     [
         (safetensors.numpy.save(SHARDS[SECOND])[:-1], "is truncated"),
         (b"", "is truncated"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "is not a safetensors file.*lfs pull"),
-        (safetensors.numpy.save({"h.1.w": normal(4)}), "lacks tensor 'h.1.half'"),
-        (safetensors.numpy.save(SHARDS[SECOND] | {"new": normal(1)}), "has tensor 'new'"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\n",
+            ".*not a safetensors file.*starts with b.version https.*lfs pull",
+        ),
+        (safetensors.numpy.save({"other": normal(4)}), "lacks tensor 'h.1.half'"),
         (safetensors.numpy.save({}, {"flyte_jax": ""}), "is a flyte-jax file already"),
     ],
     ids=lambda value: value if isinstance(value, str) else "shard",
@@ -186,7 +238,7 @@ def test_an_index_names_only_files_in_its_folder(shard, tmp_path):
         (b'{"weight_map": {', "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
         (b"\xff", "not valid JSON"),
-        (b"<!DOCTYPE html>", "a web page"),
+        (b"<!DOCTYPE html>", "not valid JSON.*DOCTYPE.*web page"),
         (b'{"weight_map": {}}', "not an index of shards"),
         (b"[]", "not an index of shards"),
     ],
@@ -217,7 +269,7 @@ def test_a_folder_without_weights_says_what_it_lacks():
 
 @pytest.mark.parametrize("name", [SECOND, INDEX.name])
 def test_no_file_of_the_checkpoint_is_overwritten(name):
-    with pytest.raises(SystemExit, match="is the input file"):
+    with pytest.raises(SystemExit, match="is inside the input"):
         main(["convert", "model", f"model/{name}", "--overwrite", "--include=h.0.*"])
 
 

@@ -108,9 +108,9 @@ def test_every_command_reports_sizes_and_worst_errors(run):
     expected = {
         "w": ["[100000]", "float32", "400,000", "flyte24", "300,000", "3.91e-03", "1.53e-05"],
         "ids": ["[3]", "int64", "24", "int64", "24", "-", "-"],
-        "one": ["[]", "float32", "4", "flyte24", "3", "0.00e+00", "0.00e+00"],
+        "one": ["[]", "float32", "4", "float32", "4", "-", "-"],
         "none": ["[0]", "float32", "0", "flyte24", "0", "0.00e+00", "0.00e+00"],
-        "total": ["400,028", "75.0%", "300,027", "3.91e-03", "1.53e-05"],
+        "total": ["400,028", "75.0%", "300,028", "3.91e-03", "1.53e-05"],
     }
     for command in "inspect in", "convert in out", "inspect out", "restore out back":
         report = run(command)

@@ -76,7 +76,7 @@ def test_a_file_cut_anywhere_is_truncated(path):
 
 def test_extra_bytes_are_noticed(path):
     path.write_bytes(path.read_bytes() + b"\n")
-    with pytest.raises(ValueError, match="extra bytes"):
+    with pytest.raises(ValueError, match=r"corrupt.*not fully covered"):
         fj.load(path)
 
 
@@ -122,13 +122,13 @@ def test_a_newer_file_asks_for_an_upgrade(path):
     ("content", "message"),
     [
         (safetensors.numpy.save({"w": normal(2)}), "ordinary safetensors file.*convert"),
-        (b"PK\x03\x04" + bytes(30), "zip archive"),
+        (b"PK\x03\x04" + bytes(30), "starts with b'PK.*archive"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"<!DOCTYPE html>", "web page"),
-        (b'{\n  "weight_map": {}\n}', "An index of shards"),
+        (b'{\n  "weight_map": {}\n}', "starts with .*weight_map"),
         (gzip.compress(b"weights"), "not a safetensors file.*Unpack it"),
         (pickle.dumps(TREE), "not a safetensors file"),
-        ((2**40).to_bytes(8, "little") + b"{}", "1,099,511,627,776 bytes.* 100,000,000"),
+        ((2**40).to_bytes(8, "little") + b"{}", "corrupt.*header too large"),
         (safetensors.numpy.save({}, {"flyte_jax": "[" * 100_000}), "not valid JSON"),
     ],
     ids=lambda value: value if isinstance(value, str) else "file",

@@ -7,6 +7,7 @@ import resource
 import stat
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -139,8 +140,7 @@ def cyclic():
     ("leaf", "error", "message"),
     [
         (object(), TypeError, r"tree\['x'\]\[0\], of type object"),
-        (optax.EmptyState(), TypeError, "EmptyState.*jax.tree.leaves"),
-        (collections.OrderedDict(), TypeError, "OrderedDict.*plain dict"),
+        (len, TypeError, "neither an array nor a pytree"),
         (np.ma.masked_array([1], mask=[True]), TypeError, "MaskedArray"),
         (np.array([None]), TypeError, "array of type object"),
         (np.array(["text"]), TypeError, "array of type <U4"),
@@ -275,3 +275,33 @@ def test_orbax_restores_into_shards(tmp_path):
         restored = checkpointer.restore(tmp_path / "step", jax.device_put(tree, row_sharding()))
     assert_identical(restored, tree)
     chex.assert_equal([leaf.sharding for leaf in jax.tree.leaves(restored)], [row_sharding()] * 2)
+
+
+def test_a_whole_training_state_comes_back_in_the_structure_of_like(path):
+    optimizer = fj.compress_state(optax.adamw(1e-3), fj.flyte16, key=jax.random.key(0))
+
+    def fresh(seed):
+        model = fj.encode_tree(eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(seed)), fj.flyte24)
+        state = optimizer.init(eqx.filter(fj.decode_tree(model), eqx.is_array))
+        others = collections.OrderedDict(step=seed, key=jax.random.key(seed))
+        return model, state._replace(step=state.step + seed), others
+
+    fj.save(path, state := fresh(1))
+    assert_identical(fj.load(path, like=fresh(0)), state)
+    assert_identical(fj.load(path)[1]["inner"][0]["count"], state[1].inner[0].count)
+    fj.save(path, state[1])
+    assert_identical(fj.load(path, like=jax.eval_shape(lambda: state[1])), state[1])
+
+
+@pytest.mark.parametrize(
+    ("like", "message"),
+    [
+        ({"w": normal(2), "b": 0, "c": 0}, "`like` has the leaf 'c'"),
+        ({"w": normal(2)}, "has the leaf 'b', but `like` does not"),
+        ({"w": normal(3), "b": 0}, r"'w' has shape \(2,\) in .*, but \(3,\)"),
+    ],
+)
+def test_a_like_that_does_not_fit_is_refused(path, like, message):
+    fj.save(path, {"w": normal(2), "b": 1})
+    with pytest.raises(ValueError, match=message):
+        fj.load(path, like=like)

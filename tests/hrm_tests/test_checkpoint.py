@@ -292,7 +292,7 @@ def test_import_refuses_what_is_not_weights(authors, tmp_path):
         "arch: !!python/name:os.getcwd": "not plain YAML",
         "version https://git-lfs.github.com/spec/v1": "git lfs pull",
         "#" * 2**21: "over the limit of 1 MiB",
-        "seq_len: 16\nrms_norm_eps: small": "rms_norm_eps='small'",
+        "seq_len: 16\nrms_norm_eps: small": "lacks num_heads, H_cycles",
     }.items():
         (tmp_path / "all_config.yaml").write_text(contents)
         assert message in refusal(*importing(tmp_path))

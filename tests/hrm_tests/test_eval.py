@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import hrm
 from hrm import data, tasks
 from hrm.commands import solve
+from hrm.model.segments import Prediction
 from tests.hrm_tests.data_tests import arc_samples
 from tests.hrm_tests.models import command, refusal
 from tests.hrm_tests.runs import training
@@ -118,3 +120,32 @@ def test_arc_from_files_to_answers(tmp_path, monkeypatch, capsys, no_curve):
     assert "--data is missing" in refusal(*argv)
     stranger = arc_samples.write_folder(tmp_path / "new", arc_samples.random_tasks("e")) / "e.json"
     assert "no task of that name" in refusal(*argv, stranger, "--data=known")
+    impostor = stranger.rename(stranger.with_name("d.json"))
+    assert "has other demonstrations" in refusal(*argv, impostor, "--data=known")
+    blank = Prediction(np.zeros((4, 900, 12)), np.zeros(4), np.ones(4, int))
+    monkeypatch.setattr(solve, "predict", lambda *_, **__: blank)
+    command(*argv, "--data=known")
+    assert capsys.readouterr().out.endswith("(no grid)\n\n# Answered 0 of 4.\n")
+
+
+def test_no_output_lands_inside_an_input(evaluating, unbroken, dataset):
+    for target in dataset / "test/all__labels.npy", unbroken / "metrics.jsonl", unbroken / "new":
+        assert "inside the input" in refusal(*evaluating, f"--predictions={target}")
+    argv = "eval", f"--checkpoint={unbroken}/best", f"--data={dataset}"
+    assert "inside the input" in refusal(*argv, f"--predictions={unbroken}/metrics.jsonl")
+
+
+def test_eval_says_if_the_run_was_trained_on_another_split(evaluating, unbroken, tmp_path, capsys):
+    command(*evaluating)
+    assert "another" not in capsys.readouterr().out
+    data.build(tmp_path / "new", generate="sudoku4", count=32, valid_count=8, test_count=11, seed=1)
+    command("eval", f"--checkpoint={unbroken}", f"--data={tmp_path}/new", "--json")
+    assert "training split was another" in json.loads(capsys.readouterr().out)["notice"]
+
+
+def test_damaged_data_is_neither_scored_nor_trained_on(unbroken, dataset, tmp_path):
+    damaged = shutil.copytree(dataset, tmp_path / "damaged")
+    for split in "train", "test":
+        np.load(damaged / split / "all__labels.npy", "r+")[0] = 0
+    assert "has changed" in refusal("eval", f"--checkpoint={unbroken}", f"--data={damaged}")
+    assert "has changed" in refusal(*training(damaged, tmp_path / "run"))

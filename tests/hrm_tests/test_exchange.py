@@ -1,19 +1,21 @@
 """Weights that leave a run or come from elsewhere: `export`, `save_checkpoint`, `solve --trace`."""
 
 import dataclasses
+import json
 import os
 import re
 import shutil
 from pathlib import Path
 
 import chex
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 import yaml
 
 import hrm
-from hrm import data
+from hrm import data, upgrade
 from hrm.checkpoints import array_store, checkpoint
 from tests.hrm_tests import oracle
 from tests.hrm_tests.models import CONFIG, by_name, command, config, random_weights, refusal
@@ -39,7 +41,10 @@ def export_and_import(run):
     command("import", "--input=out/model.safetensors", "--out=back")
     before, after = hrm.load_checkpoint(run), hrm.load_checkpoint("back")
     assert (after.config, after.description) == (before.config, before.description)
-    chex.assert_trees_all_equal(after.params, before.params)
+    # The first states are exported in their level's type, which is the only one that is read.
+    first = {f"{x}_init": before.params[f"{x}_init"].astype(before.config.dtype(x)) for x in "HL"}
+    first = {name: np.float32(state) for name, state in first.items()}
+    chex.assert_trees_all_equal(after.params, before.params | first)
     return yaml.safe_load(Path("out/all_config.yaml").read_bytes())
 
 
@@ -47,7 +52,7 @@ def test_a_run_comes_back_from_its_export_bit_for_bit(unbroken, capsys):
     settings = export_and_import(unbroken)
     lacking = "lacks average_decay=0.5, weight_format=flyte24, augment=True. That matters only"
     assert lacking in (shown := capsys.readouterr().out)
-    assert "same model" not in shown
+    assert "lacks forward_dtype=float32, so it will not run this same model" in shown
     assert (settings["global_batch_size"], settings["epochs"], settings["lr"]) == (8, 2, 1e-2)
     weights = by_name(hrm.load_checkpoint(unbroken).params)
     expected = {f"_orig_mod.model.inner.{name}": x for name, x in weights.items()}
@@ -57,7 +62,9 @@ def test_a_run_comes_back_from_its_export_bit_for_bit(unbroken, capsys):
 def test_options_that_the_authors_lack_are_named_and_kept_apart(params, capsys):
     hrm.save_checkpoint("run", params, config(H_dtype="bfloat16", remat=True))
     arch = export_and_import("run")["arch"]
-    assert "lacks H_dtype=bfloat16, so it will not run" in (shown := capsys.readouterr().out)
+    assert "lacks H_dtype=bfloat16, forward_dtype=float32, so it" in (
+        shown := capsys.readouterr().out
+    )
     assert "lacks remat=True. That matters only for training" in shown
     assert not arch.keys() & {"H_dtype", "seq_len", "vocab_size", "num_puzzle_identifiers"}
     assert arch["name"] == "hrm.hrm_act_v1@HierarchicalReasoningModel_ACTV1"
@@ -177,3 +184,66 @@ def test_a_trace_shows_each_segment_up_to_each_puzzles_own_halt(dataset, capsys)
         for p in range(4)
         for s in range(steps[p])
     ]
+
+
+def test_the_first_states_are_exported_in_the_type_of_the_activations(params, capsys):
+    model = config(forward_dtype="bfloat16", pos_encodings="none")
+    hrm.save_checkpoint("run", jax.device_get(params), model)  # NumPy weights.
+    export_and_import("run")
+    assert "lacks pos_encodings=none, so it" in capsys.readouterr().out
+    types = {
+        k: x.dtype.name for k, x in safetensors.numpy.load_file("out/model.safetensors").items()
+    }
+    assert [k.split(".")[-1] for k in sorted(types) if types[k] == "bfloat16"] == [
+        "H_init",
+        "L_init",
+    ]
+
+
+def test_an_export_never_replaces_a_file_or_lands_in_its_input(params, monkeypatch):
+    hrm.save_checkpoint("run", params, CONFIG)
+    assert "is inside the input" in refusal("export", "--checkpoint=run", "--out=run/best/w")
+    save = safetensors.numpy.save
+
+    def racing(*args, **kwargs):
+        Path("w").write_text("another export")
+        return save(*args, **kwargs)
+
+    monkeypatch.setattr(safetensors.numpy, "save", racing)
+    assert "exists already" in refusal("export", "--checkpoint=run", "--out=w")
+    assert Path("w").read_text() == "another export"
+
+
+def test_import_refuses_what_would_give_another_model(unbroken, dataset):
+    command("export", f"--checkpoint={unbroken}", "--out=w")
+    argv, settings = ("import", "--input=w", "--out=back"), Path("all_config.yaml").read_text()
+    renamed = shutil.copytree(dataset, "renamed")
+    Path(renamed, "identifiers.json").write_text('["another"]')
+    assert refusal(*argv, "--data=renamed").count("identifier table") == 2
+    Path("all_config.yaml").write_text(settings.replace("  num_heads: 2\n", ""))
+    assert "all_config.yaml lacks num_heads, which the weights in w" in refusal(*argv)
+    Path("all_config.yaml").write_text(settings)
+    arrays = safetensors.numpy.load_file("w")
+    arrays["_orig_mod.model.inner.lm_head.weight"] *= np.nan
+    safetensors.numpy.save_file(arrays, "w")
+    assert "lm_head.weight is not finite. The weights in w" in refusal(*argv)
+    assert not Path("back").exists()
+
+
+def test_a_killed_import_can_run_again(unbroken):
+    command("export", f"--checkpoint={unbroken}", "--out=w")
+    Path("back/best/.flyte-jax-0-killed/new").mkdir(parents=True)
+    Path("back/best/.flyte-jax-0-killed/locked").touch()
+    command("import", "--input=w", "--out=back")
+    assert hrm.load_checkpoint("back").config == CONFIG
+
+
+@pytest.mark.parametrize(
+    ("cls", "added"), [(hrm.Config, upgrade.CONFIG), (hrm.Recipe, upgrade.RECIPE)]
+)
+def test_every_field_that_a_stored_config_may_lack_has_a_fixed_value(cls, added, monkeypatch):
+    first = json.loads((EXPORT_V1.parent / "checkpoint_v1/checkpoint.json").read_bytes())
+    assert {*first[cls.__name__.lower()], *added} == {x.name for x in dataclasses.fields(cls)}
+    before = checkpoint.read_header(EXPORT_V1.parent / "checkpoint_v1")
+    monkeypatch.setattr(cls.__init__, "__defaults__", (None,) * len(cls.__init__.__defaults__))
+    assert checkpoint.read_header(EXPORT_V1.parent / "checkpoint_v1") == before

@@ -47,12 +47,16 @@ def test_inputs_accumulate(parsed):
     assert parsed("data", "--input=A", "--out=o", "--input", "B").input == ["A", "B"]
 
 
+def test_the_last_value_of_a_setting_counts(parsed):
+    args = parsed("data", "--out=o", "--seed=1", "--seed=2", "--overwrite", "--nooverwrite")
+    assert args.given == {"out": "o", "seed": 2, "overwrite": False}
+
+
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        ("data --out=a --out=b", "--out is given twice, as a and as b"),
-        ("data --out=a --seed=0 --seed=1", "--seed is given twice, as 0 and as 1"),
-        ("data --out=a --overwrite --nooverwrite", "--overwrite is given twice"),
+        ("train --data=a --data=b", "--data is given twice, as a and as b"),
+        ("import --input=a --input=b", "--input is given twice"),
         ("data --out=a --over", "unrecognized arguments: --over. See `hrm data --help`."),
         ("data --out=a --overwrite=maybe", "Use --overwrite or --nooverwrite"),
         ("data --out=a \x1b", r"\x1b"),

@@ -54,7 +54,8 @@ def test_a_finished_run_goes_on_along_the_longer_schedule(unbroken, dataset, tmp
 
 def test_only_a_flag_lengthens_a_run_and_nothing_else_may_change(unbroken, dataset):
     preset_steps = [flag for flag in training(dataset, unbroken) if "--steps" not in flag]
-    assert "has steps=6, not" in refusal(*preset_steps)
+    command(*preset_steps)
+    assert saved_state(unbroken).step == 6
     assert "has lr=0.01, not 0.5. To" in refusal(*preset_steps, "--steps=8", "--lr=0.5")
 
 

@@ -141,7 +141,7 @@ def test_other_models_weights_are_refused(changes, message):
 )
 def test_bad_configs_are_refused(changes, message):
     with pytest.raises(ValueError, match=message):
-        hrm.Config.from_reference({"seq_len": 81, "vocab_size": 11, **changes})
+        hrm.workload(hrm.Config.from_reference({"seq_len": 81, "vocab_size": 11, **changes}), 1)
 
 
 def test_wide_flytes_are_refused_as_weights():

@@ -21,6 +21,7 @@ from tests.hrm_tests.models import (
     command,
     random_batch,
     random_weights,
+    refusal,
 )
 
 
@@ -137,17 +138,16 @@ def test_train_warns_of_attention_without_positions(preset, flag, dataset, tmp_p
 @pytest.mark.parametrize(
     ("preset", "flag", "needed"),
     [
-        ("quick", "--H_layers=3", "--architecture=hrm"),
+        ("quick", "--H_layers=3", "--architecture=trm"),
         ("quick", "--rope_theta=335.0", "--pos_encodings=rope"),
         ("trm-sudoku", "--pos_encodings=rope", "--nomlp_t"),
         ("tiny", "--muon_momentum=0.9", "--muon_lr"),
-        ("tiny", "--no_ACT_continue=False", "--architecture=trm"),
     ],
 )
-def test_train_warns_of_a_flag_without_effect(preset, flag, needed, dataset, tmp_path, monkeypatch):
-    monkeypatch.setattr("hrm.commands.train.train", lambda job, _: job.recipe.steps)
-    with pytest.warns(UserWarning, match=f"{flag} has no effect without {needed}"):
-        command("train", f"--preset={preset}", f"--data={dataset}", f"--out={tmp_path}", flag)
+def test_a_flag_without_effect_is_refused(preset, flag, needed, dataset, tmp_path):
+    error = refusal("train", f"--preset={preset}", f"--data={dataset}", f"--out={tmp_path}", flag)
+    assert f"{flag} has no effect with" in error
+    assert needed in error
 
 
 def test_a_step_takes_its_task_by_name():

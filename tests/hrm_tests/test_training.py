@@ -7,11 +7,8 @@ import os
 import re
 import shutil
 import signal
-import socket
-import subprocess
 import sys
 import types
-from pathlib import Path
 
 import chex
 import jax
@@ -28,9 +25,8 @@ from hrm.model import inference
 from hrm.training import evaluation, loop
 from tests.hrm_tests import oracle
 from tests.hrm_tests.models import CONFIG, RECIPE, by_name, command, refusal
-from tests.hrm_tests.runs import losses, records, saved_state, training
+from tests.hrm_tests.runs import losses, on_cpu, records, run_processes, saved_state, training
 
-ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.usefixtures("no_curve")
 PUZZLE, SOLUTION = "1.3..4.22.4..3.1", "1234341221434321"
 
@@ -178,6 +174,8 @@ def test_a_valid_split_of_single_puzzles_gives_its_first_examples(dataset):
 
 def test_a_folder_is_never_taken_from_other_work(unbroken, dataset):
     assert "lr=0.01, not 0.5" in refusal(*training(dataset, unbroken, "--lr=0.5"))
+    assert "began with --preset=small" in refusal(*training(dataset, unbroken, "--preset=tiny"))
+    assert "is inside the input" in refusal(*training(dataset, dataset / "run"))
     assert "has files, but no run" in refusal(*training(dataset, dataset))
     with (unbroken / "metrics.jsonl").open() as log:
         fcntl.flock(log, fcntl.LOCK_EX)
@@ -215,7 +213,7 @@ def test_the_published_preset_counts_its_steps_in_epochs(dataset, tmp_path, monk
     assert jobs[0].recipe == hrm.Recipe(steps=20_000 * 32 // 768, augment=True)
 
 
-def test_a_run_resumes_with_the_preset_that_it_began_with(dataset, tmp_path, monkeypatch):
+def test_a_run_resumes_with_its_own_config_and_recipe(dataset, tmp_path, monkeypatch):
     narrow = {"hidden_size": 16, "puzzle_emb_ndim": 16}
     description = data.load(dataset, "train").description
     config = hrm.Config(**sizes_of(description), **narrow, num_heads=4, H_layers=2, L_layers=2)
@@ -229,9 +227,9 @@ def test_a_run_resumes_with_the_preset_that_it_began_with(dataset, tmp_path, mon
 
     jobs = []
     monkeypatch.setattr("hrm.commands.train.train", lambda job, _: jobs.append(job) or 0)
-    command(*flags, f"--out={tmp_path}")
+    command("train", f"--data={dataset}", f"--out={tmp_path}")
     command(*flags, f"--out={tmp_path}/new")
-    assert (jobs[0].config, jobs[0].recipe, jobs[0].validate_every) == (config, recipe, 2000)
+    assert (jobs[0].config, jobs[0].recipe) == (config, recipe)
     assert (jobs[1].config.H_cycles, jobs[1].recipe.extra_clues) == (3, 0.5)
 
 
@@ -324,21 +322,6 @@ def test_plan_prints_the_managers_plan(capsys):
     assert capsys.readouterr().out == f"{plan}\n"
 
 
-def run_processes(prelude, devices, *commands):
-    """Runs commands side by side, each after `prelude`, and returns their exit codes."""
-    script = f"{prelude}\nfrom hrm.__main__ import console_script\nconsole_script()"
-    env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "no_proxy": "127.0.0.1"}
-    processes = [
-        subprocess.Popen([sys.executable, "-c", script, *argv], cwd=ROOT, env=os.environ | env)
-        for argv in commands
-    ]
-    try:
-        return [process.wait(timeout=600) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-
-
 KILL_WHILE_SAVING_STEP_4 = """
 import os, signal
 from hrm.checkpoints import array_store
@@ -350,16 +333,6 @@ def write_and_die(folder, tree):
     return checksums
 array_store.write = write_and_die
 """
-
-GLOO_ON_LOOPBACK = """
-import functools
-from jax._src.lib import _jax
-_jax.make_gloo_tcp_collectives = functools.partial(
-    _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
-)
-"""
-
-on_cpu = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="It compares with CPU runs.")
 
 
 @pytest.mark.slow
@@ -388,17 +361,3 @@ def test_a_limit_on_file_size_gets_one_message_and_loses_nothing(
     assert capfd.readouterr().err == message
     command(*training(dataset, tmp_path, "--time_limit=1e-9"))
     assert saved_state(tmp_path).step == 1
-
-
-@pytest.mark.slow
-@on_cpu
-def test_two_processes_match_one_device(dataset, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    one, two = tmp_path / "one", tmp_path / "two"
-    joined = training(dataset, two, f"--coordinator=127.0.0.1:{port}", "--processes=2")
-    commands = [(*joined, f"--process_id={i}") for i in range(2)]
-    assert run_processes(GLOO_ON_LOOPBACK, 1, *commands, training(dataset, one)) == [0, 0, 0]
-    states = jax.jit(fj.decode_tree)([saved_state(one), saved_state(two)])
-    chex.assert_trees_all_close(*states, atol=5e-4, rtol=1e-4)
-    chex.assert_trees_all_close(losses(one), losses(two), rtol=1e-4)

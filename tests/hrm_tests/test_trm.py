@@ -91,6 +91,7 @@ def test_the_authors_checkpoint_imports_and_exports(tmp_path, monkeypatch, capsy
 
     command("export", "--checkpoint=ours", "--out=back/model.safetensors")
     assert "lacks" not in capsys.readouterr().out
+    theirs |= {k: x.astype(jax.numpy.bfloat16) for k, x in theirs.items() if k.endswith("_init")}
     chex.assert_trees_all_equal(safetensors.numpy.load_file("back/model.safetensors"), theirs)
     exported = yaml.safe_load(Path("back/all_config.yaml").read_bytes())["arch"]
     assert yaml.safe_load(text)["arch"].items() <= exported.items()
@@ -212,11 +213,23 @@ def test_the_weights_of_attention_are_refused_by_a_mixer():
         hrm.apply(shapes_of(QUICK), mixer, batch["inputs"], batch["puzzle_identifiers"])
 
 
-@pytest.mark.parametrize("blocks", [1, 3])
-def test_weights_may_have_spare_arrays_and_any_number_of_blocks(blocks):
-    config, batch = dataclasses.replace(CONFIG, H_layers=2), random_batch(CONFIG, 2)
-    trained = dataclasses.replace(CONFIG, H_layers=blocks, pos_encodings="learned")
-    params = shapes_of(trained) | {"probe": np.zeros(3)}
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"H_layers": 2}, "no place for H_level.layers.1"),
+        ({"L_layers": 2}, "no place for L_level.layers.1"),
+        ({"pos_encodings": "learned"}, "no place for embed_pos"),
+    ],
+)
+def test_a_config_may_not_ignore_weights(changes, message):
+    params, batch = shapes_of(dataclasses.replace(CONFIG, **changes)), random_batch(CONFIG, 2)
+    with pytest.raises(ValueError, match=message):
+        hrm.predict(params, CONFIG, batch["inputs"], batch["puzzle_identifiers"])
+
+
+def test_weights_may_have_spare_arrays():
+    config, batch = CONFIG, random_batch(CONFIG, 2)
+    params = shapes_of(config) | {"probe": np.zeros(3)}
     _, outputs = jax.eval_shape(
         lambda params: hrm.apply(params, config, batch["inputs"], batch["puzzle_identifiers"]),
         params,

@@ -117,7 +117,7 @@ def _json_object(data: bytes, file: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise ValueError(
             f"{file} is not valid JSON: {error}. It starts with {data[:40]!r}. Correct it, "
-            "unpack it or download it again."
+            "unpack an archive, or fetch the file behind a web page."
         ) from None
     if not (isinstance(value, dict) and value):
         raise ValueError(

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 
 from hrm.tasks._task import Question
-from hrm.tasks._text import not_text, read_lines
+from hrm.tasks._text import describe_start, read_lines
 from hrm.tasks.maze.grids import GOAL, OPEN, PATH, START, WALL, kind_of, without_path
 
 MAX_SIDE = 64  # A line then has room for a question and its answer.
@@ -29,7 +29,7 @@ def read_mazes(data: bytes, name: str) -> list[Question]:
     except _MistakeError as error:
         raise ValueError(f"{name}, line {error.line}: {error}") from None
     if not mazes:
-        raise ValueError(f"{name} holds no maze. {_LEGEND} {not_text(data)}")
+        raise ValueError(f"{name} holds no maze. {_LEGEND} {describe_start(data)}")
     return mazes
 
 
@@ -94,7 +94,7 @@ def _are_rows(lines: list[str]) -> list[bool]:
             beside = lines[i - step]
             if lines[i].isspace() and is_row[i - step] and len(lines[i]) == len(beside):
                 # A row of walls closes a maze, unless more of the maze lies beyond the spaces.
-                is_closed = not beside.strip().strip(_SPELLINGS[WALL]) and beside.strip()
+                is_closed = not beside.strip(_SPELLINGS[WALL])
                 beyond = padded[i + 1 + step]
                 is_row[i] |= not is_closed or (_is_clean(beyond) and len(beyond) == len(beside))
     return is_row

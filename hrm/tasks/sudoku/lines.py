@@ -62,8 +62,8 @@ def parse_line(line: str) -> Record | Cells | None:
         return record
     fields = _fields(line)
     if _is_text(line):
-        if sum(map(str.isdigit, fields)) > 1:  # It is a row with a stray word.
-            _check_marks(fields)
+        if sum(map(str.isdigit, fields)) > 1 and not _puzzles_among(line):
+            _check_marks(fields)  # It is a row with a stray word.
         return _among_words(line)
     if fields:
         _check_marks(fields)

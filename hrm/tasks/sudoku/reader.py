@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from flyte_jax.internal import printable
-from hrm.tasks._text import not_text, read_lines
+from hrm.tasks._text import describe_start, read_lines
 from hrm.tasks.sudoku import rows
 from hrm.tasks.sudoku.grids import Puzzle
 from hrm.tasks.sudoku.lines import VALUES, Cells, LineError, Record, parse_line
@@ -27,7 +27,7 @@ def read_sudoku(text: bytes, name: str) -> list[Puzzle]:
     if not puzzles:
         raise ValueError(
             f"{name} holds no Sudoku. Write each as a line of 81 or 16 cells, or as 9 or 4 rows, "
-            f"with . or 0 for a blank. {not_text(text)}"
+            f"with . or 0 for a blank. {describe_start(text)}"
         )
     return puzzles
 

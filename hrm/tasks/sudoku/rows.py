@@ -5,10 +5,12 @@ may be a row or a grid's number, and an empty column may be a margin. So every w
 lines is considered. The one with the fewest flawed grids is taken, and a tie is an error.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from hrm.tasks.sudoku import solver
 from hrm.tasks.sudoku.grids import MIN_CLUES, Grid, Puzzle, find_clash
 from hrm.tasks.sudoku.lines import MARK_BLANKS, VALUES, Cells
 
@@ -32,11 +34,23 @@ class _Reading(NamedTuple):
 
 def grids(rows: Sequence[Row]) -> list[Puzzle]:
     """Returns the puzzles that `rows` hold, or raises a RowError."""
+    try:
+        return _best_reading(rows, may_skip=True)
+    except RowError:
+        # Proper puzzles that take every row are no accident, whatever else would fit.
+        with contextlib.suppress(RowError, solver.TooHardError):
+            whole = _best_reading(rows, may_skip=False)
+            if all(len(solver.solve(puzzle.clues)) == 1 for puzzle in whole):
+                return whole
+        raise
+
+
+def _best_reading(rows: Sequence[Row], may_skip: bool) -> list[Puzzle]:
     best = {0: _Reading(0)}
     for start, (line, cells) in enumerate(rows):
         if not (before := best.get(start)):
             continue
-        skips = [(1, None, 0)] if cells.may_be_number or not any(cells.marks) else []
+        skips = [(1, None, 0)] if may_skip and (cells.may_be_number or not any(cells.marks)) else []
         for height, puzzle, flaws in [*_grids_at(rows, start), *skips]:
             new = _Reading(before.flaws + flaws, puzzle, before, before.doubt)
             old = best.get(start + height)
@@ -52,7 +66,7 @@ def grids(rows: Sequence[Row]) -> list[Puzzle]:
             reading.doubt,
             f"the rows and empty fields around here fit grids in two ways. {MARK_BLANKS}.",
         )
-    puzzles = []
+    puzzles: list[Puzzle] = []
     while reading:
         puzzles += filter(None, [reading.puzzle])
         reading = reading.before

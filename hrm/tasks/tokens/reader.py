@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from hrm.tasks._task import Question
-from hrm.tasks._text import MAX_BYTES, not_text, read_lines
+from hrm.tasks._text import MAX_BYTES, describe_start, read_lines
 from hrm.tasks.tokens import arrays
 
 MAX_UNPACKED_BYTES = 2**31
@@ -26,8 +26,8 @@ def read_npz(stream: BinaryIO, name: str, *keys: str) -> list[np.ndarray]:
         archive = zipfile.ZipFile(stream)
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
         stream.seek(0)
-        cause = f"is not an .npz file, or is cut short. It starts with {stream.read(40)!r}"
-        raise ValueError(f"{name} {cause}. {_REMEDY}") from None
+        cause = f"is not an .npz file, or is cut short. {describe_start(stream.read(40))}"
+        raise ValueError(f"{name} {cause} {_REMEDY}") from None
     members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
     if missing := [key for key in keys if key not in members]:
         found = reprlib.repr(list(members))
@@ -74,7 +74,8 @@ def read_questions(data: bytes, name: str) -> list[Question]:
         questions.append(_question(name, number, row))
     if not questions:
         raise ValueError(
-            f"{name} holds no tokens. Write a row of whole numbers on each line. {not_text(data)}"
+            f"{name} holds no tokens. Write a row of whole numbers on each line. "
+            f"{describe_start(data)}"
         )
     return questions
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from hrm import data, tasks
-from hrm.data import _checksums
 from hrm.tasks.arc import building, canvas, reader
 from tests.hrm_tests.data_tests.arc_samples import (
     on_canvas,
@@ -21,6 +20,7 @@ from tests.hrm_tests.data_tests.arc_samples import (
     write_folder,
     write_kaggle,
 )
+from tests.hrm_tests.models import command
 
 TRAINING, HELD_OUT = random_tasks("a", "b"), random_tasks("c", "d", seed=1)
 ARC = tasks.find("arc")
@@ -171,8 +171,6 @@ def test_labels_score_100_percent_on_the_public_evaluation_tasks(shared, tmp_pat
         ({"output": [[1], [-1]]}, "output: row 2 has the colour -1"),
         ({"input": [[True]]}, "colour True"),
         ({"input": [[1.5]]}, "colour 1.5"),
-        ({"input": [[0] * 31]}, "1x31. Use at most 30x30"),
-        ({"input": [[0]] * 31}, "31x1"),
         ({"input": [[]]}, "Give a list of rows"),
         ({"input": None}, 'the key "input" is missing'),
         ({"output": None}, 'the key "output" is missing'),
@@ -208,7 +206,7 @@ def test_a_bad_file_is_named(tmp_path, file, text, message):
     path = write_kaggle(tmp_path / "k", TRAINING)
     path.with_name(f"arc_{file}.json").write_text(text)
     with pytest.raises(ValueError, match=rf"arc_{file}\.json.*{message}"):
-        reader.read(path)
+        reader.read([path])
 
 
 def test_sizes_past_the_limits_are_refused(built, tmp_path, monkeypatch):
@@ -219,7 +217,7 @@ def test_sizes_past_the_limits_are_refused(built, tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "MAX_BYTES", 100)
     for path in flags["input"], flags["input"] / "a.json":
         with pytest.raises(ValueError, match="over the limit"):
-            reader.read(path)
+            reader.read([path])
 
 
 def test_a_build_that_fails_midway_leaves_the_old_dataset(tmp_path, monkeypatch):
@@ -240,18 +238,18 @@ def test_a_build_that_fails_midway_leaves_the_old_dataset(tmp_path, monkeypatch)
     assert "4 variants" in data.build(tmp_path / "out", overwrite=True, **flags)
 
 
-def test_a_large_file_is_checked_by_a_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(_checksums, "_MAX_WHOLE_BYTES", 10_000)
-    monkeypatch.setattr(_checksums, "_SAMPLE_BLOCK_BYTES", 16)
-    build(tmp_path)
-    read_whole, of_file = [], _checksums._of_file
-    monkeypatch.setattr(_checksums, "_of_file", lambda p: read_whole.append(p) or of_file(p))
-    data.load(tmp_path / "out", "train")
-    assert len(read_whole) == 3
-    assert max(path.stat().st_size for path in read_whole) < 10_000
-    np.load(tmp_path / "out/train/all__labels.npy", "r+")[-1, -1] ^= 1
-    with pytest.warns(UserWarning, match=r"all__labels\.npy \(sampled\) has changed"):
-        data.load(tmp_path / "out", "train")
+def test_every_input_is_read_and_only_tasks_that_are_too_large_are_left_out(tmp_path):
+    large = random_tasks("large")
+    large["large"]["test"][0]["output"] = [[0] * 31]
+    first = write_folder(tmp_path / "first", TRAINING | large)
+    (first / "linked").symlink_to(write_folder(tmp_path / "elsewhere", HELD_OUT))
+    (first / "circle").symlink_to(first)
+    second = write_kaggle(tmp_path / "second", random_tasks("e"))
+    command("data", "--task=arc", f"--input={first}", f"--input={second}", f"--out={tmp_path}/out")
+    assert data.load(tmp_path / "out", "train").names == ["<blank>", *"abcde"]
+    assert "task large: it has a grid of 1x31" in (tmp_path / "out/left_out.txt").read_text()
+    with pytest.raises(ValueError, match="is inside the input"):
+        data.build(first / "out", task="arc", input=first)
 
 
 def test_the_hrm_authors_dataset_is_recognised_and_scored(tmp_path):

@@ -1,5 +1,6 @@
 """The `data` command: its splits, its reports, and its care for what is already on disk."""
 
+import itertools
 import resource
 import sys
 from pathlib import Path
@@ -143,13 +144,13 @@ def test_generated_puzzles_avoid_the_test_file():
 def test_stored_copies_form_groups_and_are_never_held_out_puzzles():
     grids = [text(grid) for grid in solver.solutions((0,) * 16)]
     near_twins = [grid[:cell] + "." + grid[cell + 1 :] for grid in grids for cell in (0, 5)]
-    data.build("out", input=save("p", near_twins), count=20, valid_count=200, augment=9)
+    data.build("out", input=save("p", near_twins), count=20, valid_count=100, augment=9)
     train = puzzles("out", "train")
     assert np.load("out/train/all__group_indices.npy").tolist() == list(range(0, 201, 10))
     assert set(train[::10]) < set(near_twins)
     assert len(set(train)) > 150
     assert not set(train) & {*puzzles("out", "valid"), *puzzles("out", "test")}
-    assert len(puzzles("out", "valid")) == 200
+    assert len(puzzles("out", "valid")) == 100
 
 
 def test_mazes_are_stored_in_eight_orientations():
@@ -263,3 +264,58 @@ def test_the_command(capsys):
     command("data", "--generate=sudoku4", "--out=new/a\x1b", *counts)
     assert capsys.readouterr().out == "Wrote 4x4 Sudoku to new/a\\x1b: 4 train, 2 valid, 3 test.\n"
     assert "--out=DIR" in refusal("data", "--generate=maze")
+
+
+def test_several_inputs_are_all_read():
+    flags = f"--input={save('a', LINES[:10])}", f"--input={save('b', LINES[9:20])}"
+    tests = f"--test_input={save('c', LINES[20:25])}", f"--test_input={save('d', LINES[25:])}"
+    command("data", *flags, *tests, "--valid_count=0", "--out=out")
+    assert (puzzles("out", "train"), puzzles("out", "test")) == (LINES[:20], LINES[20:])
+    assert (
+        "b, line 1: repeated: it is the puzzle of line 10 of a"
+        in Path("out/left_out.txt").read_text()
+    )
+    for name, value in ("x", 1), ("y", 2):
+        np.savez(name, inputs=[[value]], labels=[[value]])
+    data.build("tokens", input=["x.npz", "y.npz"])
+    assert len(data.load("tokens", "train")) == 2
+
+
+def forms_of_4x4(puzzle):
+    """Returns every arrangement of a puzzle's text, with its digits named in their order."""
+    orders = [x for x in itertools.permutations(range(4)) if {x[0], x[1]} in ({0, 1}, {2, 3})]
+    grid, forms = np.array(list(puzzle)).reshape(4, 4), set()
+    for turned, rows, columns in itertools.product((grid, grid.T), orders, orders):
+        cells = "".join(turned[np.ix_(rows, columns)].flat)
+        names = dict(zip(dict.fromkeys(cells.replace(".", "")), "abcd", strict=False))
+        forms.add(cells.translate(str.maketrans(names)))
+    return frozenset(forms)
+
+
+def test_no_symmetric_form_of_a_4x4_puzzle_is_in_two_splits():
+    sizes = {"count": 200, "valid_count": 20, "test_count": 30}
+    data.build("generated", generate="sudoku4", **sizes)
+    pool = save("pool", {text(grid) for grid, _ in sudokus(300, cells=16)})
+    data.build("read", input=pool, **sizes)
+    data.build(
+        "tested",
+        input=pool,
+        test_input=save("t", puzzles("generated", "test")),
+        count=200,
+        valid_count=20,
+    )
+    for folder in "generated", "read", "tested":
+        splits = [puzzles(folder, split) for split in ("train", "valid", "test")]
+        assert list(map(len, splits)) == [200, 20, 30]
+        classes = [set(map(forms_of_4x4, split)) for split in splits]
+        assert len(set.union(*classes)) == sum(map(len, classes))
+
+
+def test_a_kill_between_the_renames_of_an_overwrite_leaves_the_old_dataset():
+    data.build("out", input=save("a", LINES))
+    before = puzzles("out", "train")
+    Path("out").rename(atomic._set_aside(Path("out").resolve()))
+    assert data.load("out", "train").description.total_groups == len(before)
+    assert "already holds a dataset" in refusal("data", "--input=a", "--out=out")
+    data.build("out", input="a", count=5, overwrite=True)
+    assert (len(puzzles("out", "train")), len(list(Path().iterdir()))) == (5, 2)

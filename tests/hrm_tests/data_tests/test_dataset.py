@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from hrm import data
+from hrm.data import _checksums
 from tests.hrm_tests.data_tests.samples import example_numbers, text, write_authors_dataset
 
 VERSION_1 = Path(__file__).parent / "data" / "version_1"
@@ -277,3 +278,14 @@ def test_tokens_outside_the_vocabulary_never_reach_a_model(root, field, token):
 def test_wrong_folders(root, folder, split, message):
     with pytest.raises(ValueError, match=message):
         data.load(root / folder, split)
+
+
+def test_damage_anywhere_in_a_large_array_is_noticed(tmp_path):
+    tokens = np.ones((257 * 2**10, 2**10), np.uint8)
+    data.from_arrays(tmp_path / "large", train=(tokens[:2], tokens[:2]))
+    folder = tmp_path / "large/train"
+    np.save(path := folder / "all__inputs.npy", tokens)
+    fields = {"sha256": _checksums.of_split({}, "", [path])}
+    assert _checksums.changes(folder, fields, "", [path]) is None
+    np.load(path, "r+")[256 : 256 + 512] = 0
+    assert "all__inputs.npy has changed" in _checksums.changes(folder, fields, "", [path])

@@ -1,5 +1,6 @@
 """Mazes from file to picture: reading, labelling, judging and turning them."""
 
+import argparse
 import dataclasses
 import random
 from pathlib import Path
@@ -10,10 +11,10 @@ import pytest
 
 from hrm import data, tasks
 from hrm.checkpoints import checkpoint
-from hrm.commands import solve
+from hrm.commands import solve, thinking
 from hrm.model.segments import Prediction
-from hrm.tasks.maze import random_maze
-from tests.hrm_tests.models import command, config
+from hrm.tasks.maze import grids, random_maze
+from tests.hrm_tests.models import command, config, refusal
 
 MAZE = tasks.find("maze")
 ROWS = ["S #  ", "  # #", "#   #", "# #  ", "  ##G"]
@@ -161,15 +162,80 @@ def test_an_answer_is_judged_without_a_label(row, cells, reason):
     assert MAZE.score(tokens(ROWS), answer) == (reason.startswith("is a"), reason)
 
 
-def test_the_device_draws_all_eight_orientations_for_input_and_label_alike():
-    pair = np.array([list(tokens(ROWS)), list(tokens(SOLVED))], np.int32)
-    pair[1, 0] = data.IGNORED
-    inputs, labels = np.repeat(pair[:, None], 128, axis=1)
-    turned = np.stack(jax.jit(MAZE.augment)(jax.random.key(0), inputs, labels), 1)
-    rotations = [np.rot90(pair.reshape(2, 5, 5), k, (1, 2)) for k in range(4)]
-    expected = {x.tobytes() for grid in rotations for x in (grid, grid[:, ::-1])}
-    assert {row.tobytes() for row in turned} == expected
-    assert len(expected) == 8
+TIED = ["S    ", " # # ", "     ", " #  #", "    G"]
+
+
+def by_the_rule(maze):
+    """Returns the maze with the first of its shortest paths, in the order down, left, right, up."""
+    side, paths = round(len(maze) ** 0.5), [[maze.index(3)]]
+    while not (done := [path for path in paths if maze[path[-1]] == 4]):
+        paths = [
+            [*path, side * (row + down) + column + right]
+            for path in paths
+            for row, column in [divmod(path[-1], side)]
+            for down, right in [(1, 0), (0, -1), (0, 1), (-1, 0)]
+            if 0 <= row + down < side and 0 <= column + right < side
+        ]
+        paths = [path for path in paths if maze[path[-1]] != 1 and path[-1] not in path[:-1]]
+    return [5 if cell in done[0][1:-1] else token for cell, token in enumerate(maze)]
+
+
+def orientations(maze):
+    rotations = [np.rot90(np.reshape(maze, (5, 5)), k) for k in range(4)]
+    return [x.ravel().tolist() for grid in rotations for x in (grid, grid[:, ::-1])]
+
+
+@pytest.mark.parametrize("rows", [ROWS, TIED])
+def test_each_orientation_is_labelled_afresh(rows):
+    maze = list(tokens(rows))
+    expected = {(*turned, *by_the_rule(turned)) for turned in orientations(maze)}
+    inputs, labels = np.repeat(np.int32([[maze], [by_the_rule(maze)]]), 128, axis=1)
+    turned = np.hstack(jax.jit(MAZE.augment)(jax.random.key(0), inputs, labels))
+    assert set(map(tuple, turned.tolist())) == expected
+    Path("m").write_text(text(rows))
+    data.build("out", task="maze", input="m", augment=7)
+    [batch] = data.load("out", "train").test_batches(8)
+    assert set(map(tuple, np.hstack([batch["inputs"], batch["labels"]]).tolist())) == expected
+
+
+def test_labels_that_break_ties_by_another_rule_are_never_turned(monkeypatch, capsys):
+    other = ["Soo  ", " #o# ", "  oo ", " # o#", "   oG"]
+    pair = np.repeat(np.int32([[list(tokens(TIED))], [list(tokens(other))]]), 16, axis=1)
+    np.testing.assert_array_equal(jax.jit(MAZE.augment)(jax.random.key(0), *pair), pair)
+    Path("m").write_text(text(other))
+    assert "Leave out --augment" in refusal(
+        "data", "--task=maze", "--input=m", "--out=o", "--augment=1"
+    )
+    data.build("out", task="maze", input="m")
+    jobs, argv = [], ("train", "--data=out", "--out=run")
+    monkeypatch.setattr("hrm.commands.train.train", lambda job, _: jobs.append(job) or 0)
+    command(*argv)
+    assert not jobs[0].recipe.augment
+    assert "Training without symmetries" in capsys.readouterr().out
+    assert "several shortest paths" in refusal(*argv, "--augment")
+
+
+def test_the_labels_of_maze_hard_follow_our_search(shared):
+    [batch] = data.load(shared / "hrm/maze-hard", "train").test_batches(1000)
+    assert MAZE.why_not_augment(batch["inputs"], batch["labels"]) is None
+    inputs, labels = jax.jit(MAZE.augment)(
+        jax.random.key(0), batch["inputs"][:64], batch["labels"][:64]
+    )
+    assert (inputs != batch["inputs"][:64]).any(1).sum() > 48
+    for maze, label in zip(np.uint8(inputs), np.uint8(labels), strict=True):
+        assert grids.solved(maze.tobytes()) == label.tobytes()
+
+
+def test_votes_say_which_mazes_they_suit():
+    with pytest.warns(UserWarning, match="only mazes with one shortest path"):
+        thinking.symmetries(argparse.Namespace(votes=2), MAZE, config(seq_len=25))
+
+
+@pytest.mark.parametrize(
+    "rows", [["S#G", " # ", "   "], ["   ", " # ", "S#G"], ["S# G", "    ", "    ", "    "]]
+)
+def test_an_open_row_at_the_edge_is_kept(rows):
+    assert [question.inputs for question in read(text(rows))] == [tokens(rows)]
 
 
 def test_solve_draws_the_path(monkeypatch, capsys):

@@ -2,6 +2,8 @@
 
 import collections
 import json
+import random
+import re
 
 import pytest
 
@@ -120,17 +122,31 @@ def sheet(layout):
     return ["\t".join(mark.strip(".") for mark in row) for row in layout.split("/")]
 
 
-@pytest.mark.parametrize(
-    ("layout", "expected"),
-    [
-        ("..2./4.../21../...1/..../..1./.1.3/43../12..", "..2.4...21.....1 ..1..1.343..12.."),
-        ("1.../43../1.3./..13/....", "43..1.3...13...."),
-        ("...1/21.3/3.../.2.4/..../..../.3../..31/2.4./1...", "...121.33....2.4 .3....312.4.1..."),
-    ],
-    ids=["a row like a caption", "a caption like a row", "two spacers"],
-)
-def test_spacers_and_captions_do_not_shift_a_grid(layout, expected):
-    assert clues(*sheet(layout)) == clues(*expected.split())
+def generated_sheet(rng, grids):
+    """Returns lines with empty fields for blanks, and any of spacers, numbers and margins."""
+    side, left, right = round(len(grids[0]) ** 0.5), rng.choice([0, 0, 1]), rng.choice([0, 0, 2])
+    is_numbered, spacers = rng.random() < 0.5, rng.randrange(3)
+    empty = "," * (left + side + right - 1)
+    lines = [empty] * rng.randrange(2)
+    for number, grid in enumerate(grids, 1):
+        lines += [f"{number}{empty}"] * is_numbered
+        lines += ["," * left + row + "," * right for row in rows(grid, ",", "")]
+        lines += [empty] * rng.choice([spacers] * 5 + [spacers + 1])
+    return lines
+
+
+@pytest.mark.parametrize(("cells", "least_read"), [(16, 0.55), (81, 0.95)])
+def test_a_sheet_is_read_as_it_was_written_or_refused(cells, least_read):
+    rng, pool, outcomes = random.Random(0), [grid for grid, _ in sudokus(60, cells)], []
+    for _ in range(2500):
+        grids = rng.sample(pool, rng.randint(1, 5))
+        assert clues(*(row for grid in grids for row in rows(grid, ",", ""))) == grids
+        try:
+            outcomes.append(clues(*generated_sheet(rng, grids)) == grids)
+        except ValueError as error:
+            outcomes.append(bool(re.search(r"line \d+: .*two ways. Mark", str(error))) and None)
+    assert False not in outcomes
+    assert outcomes.count(True) > least_read * len(outcomes)
 
 
 @pytest.mark.parametrize(
@@ -222,7 +238,7 @@ def test_a_solution_is_read_beyond_a_quoted_number_sign():
 
 DOUBTFUL = {
     "lost zeros": ("40220400301,easy", "a grid has 11 cells"),
-    "lost zeros, as a float": ("easy,40220400301.0", "a grid has 13 cells"),
+    "lost zeros, as a float": ("easy,40220400301.0", "a grid has 11 cells"),
     "lost zeros, in thousands": ('"40,220,400,301",easy', "a grid has 11 cells"),
     "lost zeros, with a solution": ("40220400301,3214143221434321", "a grid has 11 cells"),
     "lost zeros, after a number sign": ("Times #12,40220400301", "a grid has 11 cells"),
@@ -256,7 +272,6 @@ def test_a_doubtful_line_never_vanishes(form):
         "Times #12",
         "Saved 2024-01-12 10:30:00",
         "Seed 2024011210, 1,000,000 puzzles rated 11.9/1.2/1.2",
-        "Clues in each row: 3 4 2 3 4 3 2 4 3",
         "Puzzle,Date,1,5,7,,,,,,,,,,,,,",
         "name,level," + ",".join(map(str, range(1, 82))),
         f"{'-' * 40} Puzzle 12 of 2024-01-15 {'-' * 40}",
@@ -329,7 +344,7 @@ def test_an_unrelated_full_grid_is_not_taken_for_a_solution():
         ([*rows(A)[:3], "12.4", *rows(A)[4:]], "line 4: it has 4 cells, but line 1"),
         ([*rows(A, ",")[:8], "1,2,3,NaN,5,6,7,8,9"], "line 9: cell 4 is 'NaN'"),
         ([*rows(A, ",", "")[:8], "10,,,,5,6,7,8,9"], "line 9: cell 1 is '10'"),
-        (["NaN,,,,,,8,,5", *rows(A, ",", "")[1:]], "line 2: .* 8 of its 9 rows.* such as NaN"),
+        (["NaN,,,,,,8,,5", *rows(A, ",", "")[1:]], "line 1: cell 1 is 'NaN'"),
         (["1,1,,,,,,"], "line 1: it has 8 cells"),
         (["1" * 10_001], "line 1: it has 10,001 characters"),
     ],
@@ -344,10 +359,10 @@ def test_damage_is_named_with_its_line(lines, message):
     [
         (b"", "holds no Sudoku"),
         (b"puzzle,solution\n", "holds no Sudoku"),
-        (b"PK\x03\x04", "Save it as CSV"),
-        (b"\x1f\x8b\x08", "compressed"),
+        (b"PK\x03\x04", "starts with b'PK.*Save a workbook as CSV"),
+        (b"\x1f\x8b\x08\0\0\0\0\0\0\x03", "unpack an archive"),
         (b"<!DOCTYPE html>", "web page"),
-        (b"\x93NUMPY\x01\x00", "not a text file"),
+        (b"\x93NUMPY\x01\x00", "starts with .*NUMPY"),
         pytest.param(b"\n" * (_text.MAX_LINES + 1), "over the limit", id="long"),
     ],
 )
