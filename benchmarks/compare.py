@@ -38,7 +38,7 @@ def contenders(case: Case) -> dict[str, Contender]:
     def narrow(x: Operand) -> jax.Array:
         return x.astype(jnp.bfloat16)
 
-    both = {"fj.matmul": ours(case), "fj.matmul, fast": ours(case, precision="fast")}
+    both = {"fj.matmul": ours(case), "fj.matmul, fast": ours(case.at("fast"))}
     if case.is_wide or jax.default_backend() == "cpu":  # Its bfloat16 presets are float32 inside.
         name, tolerance = ("float64", 1e-13) if case.is_wide else ("float32", 1e-5)
         return both | {
@@ -57,7 +57,7 @@ def contenders(case: Case) -> dict[str, Contender]:
         )
     if case.flops >= 2 * 8192**3:  # What the GPUs without kernels run.
         field["fj.matmul in XLA"] = ours(case, implementation="xla")
-        field["fj.matmul in XLA, fast"] = ours(case, implementation="xla", precision="fast")
+        field["fj.matmul in XLA, fast"] = ours(case.at("fast"), implementation="xla")
     return field
 
 

@@ -5,7 +5,7 @@ python -m benchmarks.fit_cost --log=build/sweep.jsonl
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,8 @@ Times = Mapping[Schedule, float]  # In microseconds.
 # Holds a constant that the log does not determine at its present value, and hardly moves the rest.
 _RIDGE = 1e-3
 
+_case = functools.cache(Case.parse)  # A case keeps its problem, which takes a trace to find.
+
 
 def read_times(log: Path, device: str) -> Times:
     """Returns the last time in `log` of each trial that passed its check on `device`."""
@@ -33,7 +35,7 @@ def read_times(log: Path, device: str) -> Times:
         if machine["device"] == device:
             results[key] = result
     times = {
-        _scheduler(case)(fj.Config.from_json(config)): result["microseconds"]
+        _case(case).schedule(fj.Config.from_json(config)): result["microseconds"]
         for (case, config), result in results.items()
         if "failure" not in result
     }
@@ -61,12 +63,6 @@ def fit(times: Times, cores: int) -> Constants:
         return np.append(log_ratios(times, cores, scaled(log_factors)), _RIDGE * log_factors)
 
     return scaled(least_squares(residuals, np.zeros_like(start), ftol=1e-4).x)
-
-
-@functools.cache
-def _scheduler(name: str) -> Callable[[fj.Config], Schedule]:
-    case = Case.parse(name)
-    return functools.partial(Schedule.of, case.problem(), case.scheme())
 
 
 def main(argv: Sequence[str]) -> None:

@@ -18,6 +18,7 @@ from benchmarks.compare import compare, compile_all, contenders
 from flyte_jax.internal import Case, Contender, Trial, hopper_gpu, ours, store, sweep
 from pallas_kernels.gemm.config import LEFT_BLOCKS, STRATEGIES
 from pallas_kernels.gemm.hopper.schedule import Schedule
+from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
 
 _PARTS = flags.DEFINE_list("parts", "blocks,sizes,formats", "Measure these parts.")
 _FOLDER = flags.DEFINE_string("folder", str(report.RESULTS), "Write study_PART.json here.")
@@ -43,7 +44,7 @@ def blocks() -> list[report.Row]:
 
 
 def _block_trials() -> Iterator[tuple[str, Trial]]:
-    product = _BLOCKS_CASE.problem(), _BLOCKS_CASE.scheme()
+    product = _BLOCKS_CASE.problem, Bfloat16Passes((True, True))
 
     def fitting(strategy: str, swap: bool, left: int, right: int, block_k: int) -> list[Trial]:
         tile = (right, left) if swap else (left, right)

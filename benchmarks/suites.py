@@ -60,7 +60,9 @@ SUITES = {
         "31488x512x3072:bfloat16@flyte24",  # HRM, gate and up
     ],
 }
-CASES_HELP = f"Take these products, as [BATCHx]MxKxN[:A@B[.T]], or one of {list(SUITES)}."
+CASES_HELP = (
+    f"Take these products, as [BATCHx]MxKxN[:A@B[.T]][:PRECISION], or one of {list(SUITES)}."
+)
 
 
 def parse(names: Iterable[str]) -> list[Case]:

@@ -27,10 +27,12 @@ from pallas_kernels.gemm.hopper import tuning
 
 
 def write_table(path: Path, results: Mapping[Trial, Result]) -> None:
-    """Enters each case's fastest config, and keeps the table's other entries."""
+    """Enters the fastest config of each case in each scheme, and keeps the other entries."""
     table = json.loads(path.read_bytes()) if path.exists() else {}
     for case, ranked in rankings(results).items():
-        table[tuning.table_key(case.problem())] = json.loads(ranked[0].config.to_json())
+        for _, config in reversed(ranked):  # A faster config replaces a slower one.
+            key = tuning.table_key(case.problem, case.schedule(config).scheme)
+            table[key] = json.loads(config.to_json())
     lines = (f"{json.dumps(key)}: {json.dumps(table[key])}" for key in sorted(table))
     atomic.write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -56,7 +56,7 @@ def _parser() -> Parser:
     for command in convert, restore:
         command.add_argument("target", metavar="OUT", help="Write this file.")
         command.add_flag("overwrite", bool, "Replace OUT if it exists.", False)
-    help = f"Tune these [BATCHx]MxKxN[:A@B[.T]], between commas. Default: {_CASE}."
+    help = f"Tune these [BATCHx]MxKxN[:A@B[.T]][:PRECISION], between commas. Default: {_CASE}."
     tune.add_flag("cases", str, help, repeated=True)
     tune.add_flag("seconds", float, "Start no trial after this many seconds.", 60)
     tune.add_flag("log", str, "Log every trial here, and go on from that log.", "build/sweep.jsonl")

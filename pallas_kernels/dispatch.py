@@ -159,16 +159,22 @@ def _old_jax() -> str | None:
     return None
 
 
+def _foreign(device: Device) -> str | None:
+    if device.is_foreign:
+        return f"Mosaic compiles for JAX's default device, and {device.name} is unlike it"
+    return None
+
+
 def _not_hopper(device: Device) -> str | None:
     needs = "the wgmma kernels need a Hopper GPU (compute capability 9.0)"
     other = f"{needs}, and this is {device.name}"
     # Neither older nor newer GPUs have `wgmma`.
-    return _old_jax() or (other if device.capability != (9, 0) else None)
+    return _old_jax() or (other if device.capability != hardware.HOPPER else _foreign(device))
 
 
 def _before_ampere(device: Device) -> str | None:
     older = f"the mma kernel needs compute capability 8.0 or later, and this is {device.name}"
-    return _old_jax() or (older if device.capability < hardware.AMPERE else None)
+    return _old_jax() or (older if device.capability < hardware.AMPERE else _foreign(device))
 
 
 def _not_tpu(device: Device) -> str | None:

@@ -24,6 +24,7 @@ _CAPABILITIES: dict[str, Capability] = {
 _SMEM_KIB = {(8, 0): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 _L2_MIB = {(8, 0): 40, (9, 0): 50, (10, 0): 126, (10, 3): 126}
 AMPERE: Capability = (8, 0)
+HOPPER: Capability = (9, 0)
 _H100_CORES = 132
 
 
@@ -35,13 +36,16 @@ class Device:
       platform: What JAX lowers for: "cpu", "cuda", "rocm" or "tpu".
       name: Its `device_kind`.
       capability: Its CUDA compute capability. (0, 0) if it has none, or an unknown one.
-      cores: The streaming multiprocessors of a GPU.
+      cores: The streaming multiprocessors (SMs) of a GPU.
+      is_foreign: Whether it is a GPU that Mosaic would not compile for in this process. Mosaic
+        compiles for JAX's default device, and lowers for Hopper if asked about any other card.
     """
 
     platform: str
     name: str
     capability: Capability = (0, 0)
     cores: int = 1
+    is_foreign: bool = False
 
     @property
     def smem_bytes(self) -> int:
@@ -59,12 +63,17 @@ class Device:
         return (0, 0) < self.capability < AMPERE
 
     @property
+    def accumulates_finely(self) -> bool:
+        """Whether its tensor cores truncate as little as Hopper's. Ampere's lose twice as much."""
+        return self.capability >= HOPPER
+
+    @property
     def has_fast_float64(self) -> bool:
         """Whether float64 runs at half of float32's rate or more, as on an A100 but no RTX card."""
         return self.capability in ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
 
 
-H100 = Device("cuda", "NVIDIA H100 80GB HBM3", (9, 0), _H100_CORES)
+H100 = Device("cuda", "NVIDIA H100 80GB HBM3", HOPPER, _H100_CORES)
 OTHER_PLATFORM = Device("other", "a device of another platform")  # What a fallback is traced for.
 
 
@@ -74,6 +83,14 @@ def target(*operands: Any) -> Device:
     That is the device of the mesh in force, or of an operand's mesh, or the one to which an operand
     is committed, or else JAX's default device. A tracer shows its mesh, but not a single device.
     """
+    default = _default()
+    device = _placement(operands) or default
+    is_compiled_as_hopper = default.platform != "cuda" or default.capability == HOPPER
+    is_own = device.name == default.name or (device.capability == HOPPER and is_compiled_as_hopper)
+    return dataclasses.replace(device, is_foreign=device.platform == "cuda" and not is_own)
+
+
+def _placement(operands: Any) -> Device | None:
     arrays = [x for x in jax.tree.leaves(operands) if isinstance(x, jax.Array)]
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
     for mesh in meshes:
@@ -82,6 +99,10 @@ def target(*operands: Any) -> Device:
     for x in arrays:
         if not isinstance(x, jax.core.Tracer) and x.committed:
             return _present(min(x.devices(), key=lambda device: device.id))
+    return None
+
+
+def _default() -> Device:
     default = jax.config.jax_default_device
     is_device = isinstance(default, jax.Device)
     return _present(default if is_device else jax.local_devices(backend=default)[0])

@@ -1,6 +1,7 @@
 """What the tests of products share: operands, the float64 oracle, and ways to see what ran."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 from unittest import mock
@@ -15,6 +16,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 import flyte_jax as fj
 from pallas_kernels import dispatch, hardware
 from pallas_kernels.gemm import xla
+from pallas_kernels.gemm.problem import Problem
+from pallas_kernels.gemm.schemes.floats import FloatArithmetic
 from tests import oracle
 
 RTX_3090 = hardware.Device("cuda", "NVIDIA GeForce RTX 3090", (8, 6), 82)
@@ -96,8 +99,17 @@ def tensor_core_passes_on_cpu():
     def as_on_an_accelerator(*args, cpu, default):
         return default(*args)
 
+    def passes_first(scheme, problem, device):
+        """Small products would otherwise take float arithmetic, which has the fewest launches."""
+        is_slow = isinstance(scheme, FloatArithmetic) and not problem.is_wide
+        return estimate(scheme, problem, device) + 1e9 * is_slow
+
+    estimate, on_accelerator = xla.estimate, mock.Mock(platform_dependent=as_on_an_accelerator)
     jax.clear_caches()
-    with mock.patch.object(xla, "lax", mock.Mock(platform_dependent=as_on_an_accelerator)):
+    with (
+        mock.patch.multiple(xla, lax=on_accelerator, estimate=passes_first),
+        mock.patch.object(Problem, "passes_gain_nothing", False),
+    ):
         yield
     jax.clear_caches()
 
@@ -112,6 +124,15 @@ def posing_as(device):
         mock.patch.object(utils, "_infer_arch", return_value=device.capability),
     ):
         yield
+
+
+@contextlib.contextmanager
+def on_a_machine_with(name, **axes):
+    """As `as_if_on`, with that card as JAX's default device too."""
+    with as_if_on(name, **axes):
+        card = dataclasses.replace(hardware.target(), is_foreign=False)
+        with posing_as(card):
+            yield
 
 
 def implementation_of(backend):

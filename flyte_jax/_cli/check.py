@@ -61,7 +61,7 @@ def check() -> bool:
     refusals: dict[str, str] = {}
     for product in products(small=device.platform == "cpu"):
         print(f"{product.case}{', all positive' * product.positive}", flush=True)
-        rows = [row for p in product.precisions for row in _back_ends(product.case, p, refusals)]
+        rows = [row for p in product.precisions for row in _back_ends(product.case.at(p), refusals)]
         checked += rows
         baselines = float32_products(product.case, device.capability >= hardware.AMPERE)
         others = [Row(name, False, contender) for name, contender in baselines.items()]
@@ -90,6 +90,8 @@ def products(small: bool) -> list[Product]:
         Product(Case(37, k // 4 + 5, n // 4 + 3, transposed=True)),
         Product(Case(16, 768, vocabulary, "float32")),
         Product(Case(32, long_k, 64), positive=True),
+        # The result is so large that cuBLAS does not split K, which would shorten its runs.
+        Product(Case(large // 2, large // 2, large // 2, "float32", "float32"), positive=True),
         Product(Case(large, large, large), ("high", "fast")),
     ]
 
@@ -111,19 +113,19 @@ def _header(device: hardware.Device) -> list[str]:
     ]
 
 
-def _back_ends(case: Case, precision: str, refusals: dict[str, str]) -> Iterator[Row]:
+def _back_ends(case: Case, refusals: dict[str, str]) -> Iterator[Row]:
     """Yields the default, and then each other back end that applies. Notes why the rest do not."""
-    suffix = "" if precision == "high" else f", {precision}"
+    suffix = "" if case.precision == "high" else f", {case.precision}"
     default, row = None, Row(f"default{suffix}")
     with row.attempt():
-        default = case.explain(precision=precision).implementation
+        default = case.explain().implementation
         row.name = f"{default}{suffix} (default)"
-        row.contender = ours(case, precision=precision)
+        row.contender = ours(case)
     yield row
     for name in (name for name in get_args(Implementation) if name != default):
         row = Row(f"{name}{suffix}")
         try:
-            row.contender = ours(case, precision=precision, implementation=name)
+            row.contender = ours(case, implementation=name)
         except Exception as error:
             if refusal := _REFUSAL.search(str(error)):
                 refusals.setdefault(name, refusal[1])

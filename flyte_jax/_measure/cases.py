@@ -1,8 +1,9 @@
 """The products that are measured: their names, their operands, and the check of their results."""
 
 import dataclasses
+import functools
 import re
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import jax
 import numpy as np
@@ -10,8 +11,11 @@ from jax.typing import ArrayLike
 
 import flyte_jax as fj
 from pallas_kernels import bits
-from pallas_kernels.gemm.problem import Matrix, Problem
-from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
+from pallas_kernels.gemm.hopper import backend
+from pallas_kernels.gemm.hopper.schedule import Schedule
+from pallas_kernels.gemm.problem import Matrix, Precision, Problem
+from pallas_kernels.gemm.request import Call, Request
+from pallas_kernels.hardware import H100, Device
 
 Operand = fj.FlyteArray | jax.Array
 
@@ -19,13 +23,16 @@ _BITS = {"bfloat16": 16, "float32": 32, "float64": 64} | {
     f"flyte{n}": n for n in (16, 24, 40, 48, 56)
 }
 _TYPE, _SIZE = "|".join(_BITS), "[1-9][0-9]{0,8}"
-_NAME = re.compile(rf"(?:({_SIZE})x)?({_SIZE})x({_SIZE})x({_SIZE})(?::({_TYPE})@({_TYPE})(\.T)?)?")
+_PRECISION = "|".join(get_args(Precision))
+_NAME = re.compile(
+    rf"(?:({_SIZE})x)?({_SIZE})x({_SIZE})x({_SIZE})(?::({_TYPE})@({_TYPE})(\.T)?)?(?::({_PRECISION}))?"
+)
 _SAMPLED = 256  # Rows, and columns, of a result that are checked.
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A product, named as "[BATCHx]MxKxN[:A@B[.T]]". With `.T`, B is stored as N × K."""
+    """A product, named "[BATCHx]MxKxN[:A@B[.T]][:PRECISION]". `.T` stores B as N × K."""
 
     m: int
     k: int
@@ -34,22 +41,30 @@ class Case:
     b: str = "flyte24"
     transposed: bool = False
     batch: int = 1
+    precision: Precision = "high"
 
     @classmethod
     def parse(cls, name: str) -> Self:
         if not (match := _NAME.fullmatch(name.strip())):
             raise ValueError(
-                f"{name!r} is not a product. Write [BATCHx]MxKxN[:A@B[.T]], as in "
+                f"{name!r} is not a product. Write [BATCHx]MxKxN[:A@B[.T]][:PRECISION], as in "
                 f"16x4096x4096:float32@flyte24.T, with types from {', '.join(_BITS)}."
             )
-        batch, m, k, n, a, b, transposed = match.groups()
-        return cls(
+        batch, m, k, n, a, b, transposed, precision = match.groups()
+        case = cls(
             int(m), int(k), int(n), a or cls.a, b or cls.b, bool(transposed), int(batch or 1)
         )
+        return case.at(precision or cls.precision)
 
     def __str__(self) -> str:
         batch = f"{self.batch}x" if self.batch > 1 else ""
-        return f"{batch}{self.m}x{self.k}x{self.n}:{self.a}@{self.b}{'.T' * self.transposed}"
+        types = f"{self.a}@{self.b}{'.T' * self.transposed}"
+        precision = "" if self.precision == Case.precision else f":{self.precision}"
+        return f"{batch}{self.m}x{self.k}x{self.n}:{types}{precision}"
+
+    def at(self, precision: Any) -> Self:
+        """Returns the same product at another precision."""
+        return dataclasses.replace(self, precision=precision)
 
     @property
     def flops(self) -> int:
@@ -62,14 +77,10 @@ class Case:
     @property
     def tolerance(self) -> float:
         """The accuracy contract. For two 16-bit operands, that of one hardware accumulator."""
-        widest = max(_BITS[self.a], _BITS[self.b])
-        return {16: 1e-4, 24: 5e-6, 32: 1e-5}.get(widest, 1e-13)
-
-    @property
-    def fast_tolerance(self) -> float:
-        """The contract of `precision="fast"`, which allows a wide flyte its own rounding."""
-        wide = [_BITS[name] for name in (self.a, self.b) if 32 < _BITS[name] < 64]
-        return 2.0 ** (11 - max(wide)) if wide else self.tolerance
+        widths = _BITS[self.a], _BITS[self.b]
+        if self.precision == "fast" and (wide := [bits for bits in widths if 32 < bits < 64]):
+            return 2.0 ** (11 - max(wide))  # The rounding of the wider flyte.
+        return {16: 1e-4, 24: 5e-6, 32: 1e-5}.get(max(widths), 1e-13)
 
     @property
     def result_type(self) -> jax.ShapeDtypeStruct:
@@ -79,17 +90,18 @@ class Case:
     def shape(self, rows: int, columns: int) -> tuple[int, ...]:
         return (self.batch, rows, columns) if self.batch > 1 else (rows, columns)
 
+    @functools.cached_property
     def problem(self) -> Problem:
         a, b = (tuple(jax.tree.leaves(x)) for x in jax.eval_shape(self.random_operands))
         return Problem.of(Matrix(a), Matrix(b, self.transposed))
 
-    def scheme(self) -> Bfloat16Passes:
-        """Returns the scheme with which the kernels multiply at `precision="high"`."""
-        if not (scheme := Bfloat16Passes.of(self.problem(), "high")):
-            raise ValueError(f"{self} runs in XLA, which has no config. Leave it out.")
-        return scheme
+    def schedule(self, config: fj.Config | None = None, gpu: Device = H100) -> Schedule:
+        """Returns what Hopper's kernel runs with this config, or by default."""
+        request = Request(self.precision, config=config)
+        return backend.plan(Call(self.problem, request), gpu).schedule
 
     def explain(self, **options: Any) -> Any:
+        options["precision"] = self.precision
         found = []  # Under tracing, as in `multiply`, where a transposition costs nothing.
         jax.eval_shape(
             lambda: found.append(fj.explain(*self.oriented(*self.random_operands()), **options))
@@ -110,7 +122,7 @@ class Case:
         return a, b.mT if self.transposed else b
 
     def multiply(self, a: Operand, b: Operand, **options: Any) -> jax.Array:
-        return fj.matmul(*self.oriented(a, b), **options)
+        return fj.matmul(*self.oriented(a, b), precision=self.precision, **options)
 
     def sample_operands(self, a: Operand, b: Operand) -> tuple[jax.Array, jax.Array]:
         """Returns the values whose product is `sample_result`."""

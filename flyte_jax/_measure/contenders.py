@@ -26,13 +26,12 @@ class Contender(NamedTuple):
 
 
 def ours(case: Case, **options: Any) -> Contender:
-    """Returns `fj.matmul` with these options, or raises as it would."""
+    """Returns `fj.matmul` at the case's precision and with these options, or raises as it would."""
     with jax.enable_x64(case.is_wide):
         choice = case.explain(**options)
     ran = " ".join(filter(None, [choice.implementation, choice.strategy]))
-    tolerance = case.fast_tolerance if options.get("precision") == "fast" else case.tolerance
     multiply = functools.partial(case.multiply, **options)
-    return Contender(multiply, tolerance, _same, f"{ran}, {choice.scheme}")
+    return Contender(multiply, case.tolerance, _same, f"{ran}, {choice.scheme}")
 
 
 def dot(case: Case, precision: Any) -> Callable[[Any, Any], jax.Array]:

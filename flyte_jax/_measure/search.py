@@ -8,9 +8,10 @@ from typing import Any
 from flyte_jax._measure.cases import Case
 from flyte_jax._measure.sweep import Result, Trial, hopper_gpu
 from pallas_kernels import hardware
-from pallas_kernels.gemm.hopper import tuning
+from pallas_kernels.gemm.config import Config
+from pallas_kernels.gemm.hopper import backend, tuning
 from pallas_kernels.gemm.hopper.cost import estimate
-from pallas_kernels.gemm.hopper.schedule import Schedule
+from pallas_kernels.gemm.request import Request
 
 _ROUND = 6  # Configs that a case tries before the next has its turn.
 
@@ -24,22 +25,32 @@ def device_for(cases: Sequence[Case]) -> hardware.Device:
 
 def search_order(cases: Sequence[Case], gpu: hardware.Device) -> list[Trial]:
     """Returns every candidate, so ordered that a short sweep is spent well on every case."""
-    queues = [[Trial(case, s.config) for s in _promising_first(case, gpu)] for case in cases]
+    queues = [[Trial(case, config) for config in _promising_first(case, gpu)] for case in cases]
     starts = range(0, max(map(len, queues)), _ROUND)
     return [trial for i in starts for queue in queues for trial in queue[i : i + _ROUND]]
 
 
-def _promising_first(case: Case, gpu: hardware.Device) -> list[Schedule]:
-    """The model cannot tell near relatives apart, so each one tried sets back the next."""
-    problem, scheme = case.problem(), case.scheme()
-    guess = Schedule.of(problem, scheme, tuning.guess(problem, scheme, gpu))
-    times = {s: estimate(s, gpu.cores) for s in tuning.candidates(problem, scheme, gpu)}
+def _promising_first(case: Case, gpu: hardware.Device) -> list[Config]:
+    """Returns the configs of every scheme that keeps the case's precision, the heuristic's first.
+
+    The model cannot tell near relatives apart, so each one tried sets back the next.
+    """
+    times = {
+        schedule: estimate(schedule, gpu.cores)
+        for scheme in backend.schemes_for(case.problem, Request(case.precision), gpu)
+        for schedule in tuning.candidates(case.problem, scheme, gpu)
+    }
     relatives: dict[object, itertools.count[int]] = collections.defaultdict(itertools.count)
     for s in sorted(times, key=lambda s: (times[s], -s.config.stages)):
-        times[s] *= 1.05 ** next(
-            relatives[s.config.strategy, s.config.swap, s.left.block, s.right.block]
-        )
-    return sorted(times, key=lambda s: (s != guess, times[s]))
+        family = s.scheme, s.config.strategy, s.config.swap, s.left.block, s.right.block
+        times[s] *= 1.05 ** next(relatives[family])
+    configs = (schedule.config for schedule in sorted(times, key=times.__getitem__))
+    return list(dict.fromkeys([_guess(case, gpu), *configs]))
+
+
+def _guess(case: Case, gpu: hardware.Device) -> Config:
+    """Returns the heuristic's config for the scheme that runs by default."""
+    return tuning.guess(case.problem, case.schedule(gpu=gpu).scheme, gpu)
 
 
 def rankings(results: Mapping[Trial, Result]) -> dict[Case, list[Trial]]:
@@ -62,9 +73,7 @@ def summary(case: Case, results: Mapping[Trial, Result], gpu: hardware.Device) -
     if not (ranked := rankings(own).get(case)):
         return row
     best = own[ranked[0]]["microseconds"]
-    guessed = own.get(Trial(case, tuning.guess(case.problem(), case.scheme(), gpu)), {}).get(
-        "microseconds"
-    )
+    guessed = own.get(Trial(case, _guess(case, gpu)), {}).get("microseconds")
     return row | {
         "microseconds": best,
         "heuristic_ratio": guessed and guessed / best,

@@ -35,6 +35,14 @@ def dot(x: jax.Array, y: jax.Array, a: Matrix, b: Matrix, result: np.dtype = FLO
     return jnp.einsum(subscripts, x, y, precision="highest")
 
 
+def finite_part(cross: jax.Array) -> jax.Array:
+    """Returns `cross`, the sum of the passes with a residual, and 0 where it is not finite.
+
+    An infinity has no residual and makes `cross` NaN, while the leading pass is right by itself.
+    """
+    return jnp.where(jnp.abs(cross) < jnp.inf, cross, 0)
+
+
 def sum_over_k(
     product: Callable[[Matrix, Matrix], jax.Array],
     a: Matrix,

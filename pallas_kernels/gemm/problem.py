@@ -18,6 +18,8 @@ Precision = Literal["fast", "high", "highest"]
 
 BFLOAT16, FLOAT16, FLOAT32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
 
+_SHORT_K = 16  # Up to here, float32 arithmetic takes less time than writing the result.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +67,8 @@ class Matrix:
 
 
 @dataclasses.dataclass(frozen=True)
-class Operand:
-    """How one side of a product is stored.
+class MatrixType:
+    """How a `Matrix` is stored, without its arrays or its size.
 
     Attributes:
       dtypes: The types of its planes.
@@ -75,6 +77,11 @@ class Operand:
 
     dtypes: tuple[np.dtype, ...]
     k_major: bool
+
+    @classmethod
+    def of(cls, x: Matrix) -> Self:
+        """Returns the type of `x`, whose columns are contracted. For B, pass its transpose."""
+        return cls(tuple(plane.dtype for plane in x.planes), k_major=not x.transposed)
 
     @property
     def itemsize(self) -> int:
@@ -102,20 +109,15 @@ class Problem:
     m: int
     k: int
     n: int
-    a: Operand
-    b: Operand
+    a: MatrixType
+    b: MatrixType
     out_dtype: np.dtype = FLOAT32
 
     @classmethod
     def of(cls, a: Matrix, b: Matrix, out_dtype: np.dtype = FLOAT32) -> Self:
-        def operand(x: Matrix, k_major: bool) -> Operand:
-            return Operand(tuple(plane.dtype for plane in x.planes), k_major)
-
         batch = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
         (m, k), n = a.shape[-2:], b.shape[-1]
-        return cls(
-            batch, m, k, n, operand(a, not a.transposed), operand(b, b.transposed), out_dtype
-        )
+        return cls(batch, m, k, n, MatrixType.of(a), MatrixType.of(b.mT), out_dtype)
 
     @property
     def values(self) -> int:
@@ -142,6 +144,17 @@ class Problem:
     def is_thin(self) -> bool:
         """Whether a result has so few entries that a tensor core would multiply mostly padding."""
         return self.m * self.n <= 16
+
+    @property
+    def passes_gain_nothing(self) -> bool:
+        """Whether float arithmetic is as fast as passes, because memory bounds both.
+
+        XLA multiplies such a product in float32 whatever its precision, and programs rely on that,
+        as for the angles of rotary positions. Two bfloat16 operands lose nothing in their one pass.
+        """
+        a, b = self.a.dtypes, self.b.dtypes
+        is_plain_vector = (self.m == 1 and b == (FLOAT32,)) or (self.n == 1 and a == (FLOAT32,))
+        return is_plain_vector or (self.k <= _SHORT_K and not a == b == (BFLOAT16,))
 
     @property
     def is_empty(self) -> bool:

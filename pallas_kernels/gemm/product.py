@@ -10,7 +10,7 @@ import numpy as np
 
 from pallas_kernels import dispatch
 from pallas_kernels.gemm import blocks
-from pallas_kernels.gemm.hopper import HOPPER
+from pallas_kernels.gemm.hopper.backend import HOPPER
 from pallas_kernels.gemm.mma import MMA
 from pallas_kernels.gemm.problem import Matrix, Problem
 from pallas_kernels.gemm.request import Call, Explanation, GemmBackend, Request

@@ -100,6 +100,8 @@ def kernel_drawback(call: Call, device: Device) -> str | None:
     problem = call.problem
     if problem.a.dtypes == problem.b.dtypes == (BFLOAT16,):
         return "both operands are bfloat16, so nothing needs converting"
+    if problem.passes_gain_nothing:
+        return "float32 arithmetic is as fast for a short K, or for a vector times plain floats"
     if (problem.m == 1 and problem.b.k_major) or (problem.n == 1 and problem.a.k_major):
         return "it decodes and sums the rows of a matrix-vector product at full bandwidth"
     if problem.is_thin or problem.m * problem.k * problem.n < 16**3:

@@ -6,7 +6,7 @@ from jax import lax
 from pallas_kernels.gemm import cpu, schemes
 from pallas_kernels.gemm.problem import Matrix, Problem
 from pallas_kernels.gemm.request import Call, Explanation, GemmBackend
-from pallas_kernels.gemm.schemes.base import Scheme
+from pallas_kernels.gemm.schemes.base import XlaScheme
 from pallas_kernels.gemm.schemes.floats import FloatArithmetic, float_dot
 from pallas_kernels.hardware import Device
 
@@ -17,7 +17,7 @@ _FLOAT64_MULTIPLY_ADDS = 3.1e7  # On cards for graphics, it is a 32nd of that at
 _LAUNCH_MICROSECONDS = 2.5
 
 
-def estimate(scheme: Scheme, problem: Problem, device: Device) -> float:
+def estimate(scheme: XlaScheme, problem: Problem, device: Device) -> float:
     """Returns the microseconds that `scheme` takes in XLA, well enough to rank schemes."""
     work = scheme.work(problem)
     float64 = _FLOAT64_MULTIPLY_ADDS / (1 if device.has_fast_float64 else 32)
@@ -26,12 +26,17 @@ def estimate(scheme: Scheme, problem: Problem, device: Device) -> float:
     return arithmetic + work.traffic / _HBM_BYTES + work.launches * _LAUNCH_MICROSECONDS
 
 
-def _estimates(call: Call, device: Device) -> dict[Scheme, float]:
-    candidates = schemes.within_contract(call.problem, call.request.precision, device)
-    return {scheme: estimate(scheme, call.problem, device) for scheme in candidates}
+def _estimates(call: Call, device: Device) -> dict[XlaScheme, float]:
+    precision = "highest" if call.problem.passes_gain_nothing else call.request.precision
+    candidates = schemes.within_contract(call.problem, precision, device)
+    return {
+        scheme: estimate(scheme, call.problem, device)
+        for scheme in candidates
+        if isinstance(scheme, XlaScheme)
+    }
 
 
-def _fastest_scheme(call: Call, device: Device) -> Scheme:
+def _fastest_scheme(call: Call, device: Device) -> XlaScheme:
     estimates = _estimates(call, device)
     return min(estimates, key=estimates.__getitem__)
 

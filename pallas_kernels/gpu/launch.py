@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import platforms
+from pallas_kernels.gpu.ring import CLUSTER
+from pallas_kernels.gpu.scratch import allocate
 from pallas_kernels.tiers import cdiv
-
-CLUSTER = "peer"  # The axis of the programs in a cluster, which share each work tile.
 
 
 def kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
@@ -38,7 +38,8 @@ def run(
 ) -> list[jax.Array]:
     """Launches `program(inputs, outputs, scratch)`, each as the same tree of refs.
 
-    The grid has `programs` clusters of `cluster_size`. Returns an array for each of `outputs`.
+    `scratch` is a pytree of `smem` records. The grid has `programs` clusters of `cluster_size`.
+    Returns an array for each of `outputs`.
     """
     arrays, tree = jax.tree.flatten(inputs)
 
@@ -48,7 +49,7 @@ def run(
     results = kernel(
         body,
         out_type=tuple(outputs),
-        scratch_types=[scratch],
+        scratch_types=[allocate(scratch)],
         grid=(programs,),
         grid_names=("program",),
         cluster=(cluster_size,) if cluster_size > 1 else (),

@@ -4,7 +4,6 @@ Steps are numbered over the whole life of a program, so the ring stays full from
 the next. Pallas's own pipeline has no place for a converter between producer and consumers.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -14,11 +13,12 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gpu.launch import CLUSTER
 from pallas_kernels.tiers import Block
 
 Ref = Any  # Pallas has no one type for refs and their views.
 Index = int | jax.Array
+
+CLUSTER = "peer"  # The axis of the programs in a cluster, which share each work tile.
 
 
 def block_spec(
@@ -28,16 +28,10 @@ def block_spec(
     return plgpu.BlockSpec(
         (None, *block.shape),
         index_map,
-        transforms=_transforms(block),
+        transforms=transforms(block),
         memory_space=plgpu.SMEM,
         collective_axes=(CLUSTER,) if shared else None,
     )
-
-
-def buffer(block: Block, *copies: int) -> Any:
-    """Returns the scratch type of blocks that are indexed `[*copies, panel, row, column]`."""
-    shape = (*copies, block.panels, block.shape[0], block.shape[1] // block.panels)
-    return plgpu.SMEM(shape, block.dtype, transforms=_transforms(block))
 
 
 def window(panels: Ref, row: Index, column: Index, shape: tuple[int, int]) -> list[Ref]:
@@ -63,28 +57,6 @@ class Ring(NamedTuple):
     buffers: Sequence[Ref]
     full: Ref
     empty: Ref
-
-    @classmethod
-    def types(
-        cls,
-        blocks: Sequence[Block],
-        stages: int,
-        consumers: int,
-        by_tma: bool,
-        cluster_size: int = 1,
-        parts: int = 1,
-    ) -> Self:
-        """Returns the scratch types of a ring that `fetch` fills, or else `acquire` and `commit`.
-
-        The programs of a cluster multicast to each other, so a stage is empty only when it is in
-        all of them. With `parts`, the ring must be filled through `split_last_block`.
-        """
-        copies = sum(block.panels for block in blocks) + (parts - 1) * blocks[-1].panels
-        shared = functools.partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER,))
-        full = plgpu.Barrier(num_arrivals=copies if by_tma else 1, num_barriers=stages)
-        barrier = shared if cluster_size > 1 else plgpu.Barrier
-        empty = barrier(num_arrivals=consumers, num_barriers=stages)
-        return cls([buffer(block, stages) for block in blocks], full, empty)
 
     @property
     def stages(self) -> int:
@@ -159,7 +131,8 @@ class Ring(NamedTuple):
         return lax.rem(jnp.int32(step), jnp.int32(self.stages))
 
 
-def _transforms(block: Block) -> tuple[plgpu.Transform, ...]:
+def transforms(block: Block) -> tuple[plgpu.Transform, ...]:
+    """Returns how `block` is tiled and swizzled in SMEM."""
     if not block.swizzled:
         return ()
     tiling = plgpu.TilingTransform((8, block.strip))  # type: ignore[abstract]

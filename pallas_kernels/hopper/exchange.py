@@ -1,15 +1,13 @@
 """Exchanges through SMEM, in which warpgroups pass each other a number for each row."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 from jax import lax
 
-from pallas_kernels.gpu.launch import CLUSTER
-from pallas_kernels.gpu.ring import Index, Ref, store_unoptimized
-from pallas_kernels.tiers import Block
+from pallas_kernels.gpu.ring import CLUSTER, Index, Ref, store_unoptimized
 
 
 class WarpgroupExchange(NamedTuple):
@@ -20,10 +18,6 @@ class WarpgroupExchange(NamedTuple):
 
     numbers: Ref
     posted: Ref
-
-    @classmethod
-    def types(cls, block: Block, warpgroups: int) -> Self:
-        return cls(plgpu.SMEM(block.shape, block.dtype), plgpu.Barrier(num_arrivals=warpgroups))
 
     def post(self, round_: Index, start: Index, own: jax.Array) -> None:
         store_unoptimized(self.numbers.at[round_ & 1, pl.ds(start, len(own))], own)
@@ -39,11 +33,6 @@ class ClusterExchange(NamedTuple):
 
     numbers: Ref
     meetings: Ref
-
-    @classmethod
-    def types(cls, block: Block) -> Self:
-        meetings = plgpu.ClusterBarrier(collective_axes=(CLUSTER,), num_barriers=block.shape[0])
-        return cls(plgpu.SMEM(block.shape, block.dtype), meetings)
 
     def exchange(self, warpgroup: jax.Array, own: jax.Array) -> jax.Array:
         """Passes `own`, a number for each row, to the peer program, and returns the peer's."""

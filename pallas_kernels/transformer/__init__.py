@@ -9,16 +9,16 @@ from pallas_kernels.dispatch import Implementation
 from pallas_kernels.rowwise.rows import RowOp
 from pallas_kernels.rowwise.tiling import Tiling
 from pallas_kernels.tiers import SMEM_BYTES
-from pallas_kernels.transformer.attention import attend
+from pallas_kernels.transformer.attention.operation import attend
 from pallas_kernels.transformer.layer import fused_needs, row_operations
-from pallas_kernels.transformer.linear import project
-from pallas_kernels.transformer.mixer import mix_and_norm
-from pallas_kernels.transformer.mlp import mlp_and_norm
+from pallas_kernels.transformer.linear.mlp import mlp_and_norm
+from pallas_kernels.transformer.linear.normed import project_and_norm
+from pallas_kernels.transformer.linear.plain import project
+from pallas_kernels.transformer.mixer.operation import mix_and_norm
 from pallas_kernels.transformer.needs import LayerShape, Needs
-from pallas_kernels.transformer.normed_linear import project_and_norm
 from pallas_kernels.transformer.operands import ResidualStream
 from pallas_kernels.transformer.plan import Fusion, LayerKernels, LayerPlan
-from pallas_kernels.transformer.tail import project_and_mlp
+from pallas_kernels.transformer.tail.operation import project_and_mlp
 
 __all__ = [
     "SMEM_BYTES",

@@ -4,8 +4,11 @@ import numpy as np
 
 from pallas_kernels.rowwise import rms_norm, swiglu, transfer
 from pallas_kernels.rowwise.rows import RowOp
-from pallas_kernels.transformer import attention, linear, mixer, mlp, normed_linear, tail
+from pallas_kernels.transformer.attention import operation as attention
+from pallas_kernels.transformer.linear import mlp, normed, plain
+from pallas_kernels.transformer.mixer import operation as mixer
 from pallas_kernels.transformer.needs import LayerShape, Needs
+from pallas_kernels.transformer.tail import operation as tail
 
 
 def fused_needs(shape: LayerShape) -> dict[str, Needs]:
@@ -17,12 +20,12 @@ def fused_needs(shape: LayerShape) -> dict[str, Needs]:
     if shape.mixer_intermediate:
         mixing = {"mixer": mixer.needs(shape)}
     else:
-        mixing = {"qkv": linear.needs(shape), "attention": attention.needs(shape)}
+        mixing = {"qkv": plain.needs(shape), "attention": attention.needs(shape)}
     needs = {
         **mixing,
         "tail": tail.needs(shape),
         "swiglu": mlp.needs(shape),
-        "norm": normed_linear.needs(shape),
+        "norm": normed.needs(shape),
     }
     return {field: each for field, each in needs.items() if each}
 

@@ -21,7 +21,9 @@ def test_the_fit_recovers_perturbed_constants(tmp_path):
     truth = dataclasses.replace(FITTED, **{k: getattr(FITTED, k) * f for k, f in FACTORS.items()})
     results = {}
     for case in map(Case.parse, CASES):
-        schedules = list(tuning.candidates(case.problem(), case.scheme(), H100, every_depth=False))
+        schedules = list(
+            tuning.candidates(case.problem, case.schedule().scheme, H100, every_depth=False)
+        )
         for s in random.Random(0).sample(schedules, 25):
             results[Trial(case, s.config)] = {"microseconds": estimate(s, H100.cores, truth)}
     log, spoiled = tmp_path / "log", next(iter(results))

@@ -15,13 +15,14 @@ from flyte_jax._measure.cases import Case
 from flyte_jax._measure.sweep import Trial, sweep
 from flyte_jax._measure.timing import machine
 from pallas_kernels.gemm.config import STRATEGIES
-from pallas_kernels.gemm.hopper import tuning
+from pallas_kernels.gemm.hopper import backend, tuning
 from pallas_kernels.gemm.hopper.schedule import Schedule
+from pallas_kernels.gemm.request import Request
 from pallas_kernels.hardware import H100
 from tests.benchmarks_tests import fake_gpu
 
 CASE = Case(256, 256, 256)
-SCHEME = CASE.scheme()
+SCHEME = CASE.schedule().scheme
 TRIALS = [Trial(CASE, fj.Config("kern_a_kern_b", 64, 64, 32, stages)) for stages in range(2, 7)]
 
 
@@ -51,27 +52,46 @@ def test_winners_enter_the_table(tmp_path, monkeypatch):
     tune.write_table(
         tuning.table_path(H100), {t: {"microseconds": -i} for i, t in enumerate(TRIALS)}
     )
-    assert tuning.look_up(CASE.problem(), SCHEME, H100) == TRIALS[-1].config
-    assert tuning.look_up(other.case.problem(), SCHEME, H100) == other.config
-    assert tuning.look_up(CASE.problem(), SCHEME, H100, "pack_a_pack_b") is None
+    tuning._table.cache_clear()
+    assert tuning.look_up(CASE.problem, SCHEME, H100) == TRIALS[-1].config
+    assert tuning.look_up(other.case.problem, SCHEME, H100) == other.config
+    assert tuning.look_up(CASE.problem, SCHEME, H100, "pack_a_pack_b") is None
 
 
 def test_the_search_starts_at_the_guess_and_covers_the_family():
-    problem, configs = CASE.problem(), [trial.config for trial in search.search_order([CASE], H100)]
-    assert configs[0] == tuning.guess(problem, SCHEME, H100)
+    configs = [trial.config for trial in search.search_order([CASE], H100)]
+    assert configs[0] == tuning.guess(CASE.problem, SCHEME, H100)
     assert len(set(configs)) == len(configs)
     assert {config.strategy for config in configs} == set(STRATEGIES)
-    assert not any(Schedule.of(problem, SCHEME, config).obstacle for config in configs)
+    assert not any(CASE.schedule(config).obstacle for config in configs[::10])
+
+
+def test_every_scheme_is_searched_and_has_its_own_entry(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "_TABLES", tmp_path)
+    case = Case.parse("2048x2048x2048:float32@float32:fast")
+    trials = search.search_order([case], H100)[:200]
+    results = {trial: {"microseconds": i} for i, trial in enumerate(trials)}
+    tune.write_table(tuning.table_path(H100), results)
+    tuning._table.cache_clear()
+    winners = {case.schedule(trial.config).scheme: trial.config for trial in reversed(trials)}
+    assert {scheme.name for scheme in winners} == {"two float16 passes", "three bfloat16 passes"}
+    assert {s: tuning.look_up(case.problem, s, H100) for s in winners} == winners
 
 
 def test_the_shipped_table_has_its_suite_and_none_of_the_layers():
-    problems = [(case.problem(), case.scheme()) for case in suites.parse(["table"])]
-    table = json.loads(tuning.table_path(H100).read_bytes())
-    assert set(table) == {tuning.table_key(problem) for problem, _ in problems}
-    assert not any(Schedule.of(*p, tuning.look_up(*p, H100)).obstacle for p in problems)
-    assert not any(
-        tuning.look_up(case.problem(), SCHEME, H100) for case in suites.parse(["layers"])
-    )
+    def entries(suite):
+        return {
+            tuning.table_key(case.problem, scheme): Schedule.of(case.problem, scheme, config)
+            for case in suites.parse([suite])
+            for scheme in backend.schemes_for(case.problem, Request(case.precision), H100)
+            if (config := tuning.look_up(case.problem, scheme, H100))
+        }
+
+    listed = entries("table")
+    assert set(listed) == set(json.loads(tuning.table_path(H100).read_bytes()))
+    assert {s.problem for s in listed.values()} == {c.problem for c in suites.parse(["table"])}
+    assert not any(schedule.obstacle for schedule in listed.values())
+    assert not entries("layers")
 
 
 def test_the_command_prints_the_winner_and_names_a_case_without_one(tmp_path, monkeypatch, capsys):

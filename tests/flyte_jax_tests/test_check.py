@@ -29,9 +29,9 @@ def test_every_product_passes_and_is_timed(capsys):
     report = capsys.readouterr().out
     assert report.startswith(f"flyte-jax {fj.__version__}, jax {jax.__version__}")
     assert ("the sizes are small" in report) == (jax.default_backend() == "cpu")
-    assert len(re.findall(r"^\d+x\d+x\d+:", report, re.MULTILINE)) == 12
+    assert len(re.findall(r"^\d+x\d+x\d+:", report, re.MULTILINE)) == 13
     defaults = re.findall(r"\(default\) +(\S+) +(\S+) +[\d,.]+ +[\d.]+  ok", report)
-    assert len(defaults) == 13
+    assert len(defaults) == 14
     assert all(0 < float(error) <= float(limit) <= 1e-5 for error, limit in defaults)
     assert re.search(r"\n(\d+) of \1 checks passed\.\n$", report)
     assert "mosaic_tpu was left out where it does not apply: the kernels need a TPU" in report
@@ -79,7 +79,7 @@ def test_a_wrong_kernel_fails_its_row_alone(spoil, k, message, monkeypatch, caps
 @pytest.mark.lowering
 def test_each_back_end_that_applies_has_a_row():
     with as_if_on():
-        rows = list(check._back_ends(Case(16, 8192, 8192, "float32"), "high", refusals := {}))
+        rows = list(check._back_ends(Case(16, 8192, 8192, "float32"), refusals := {}))
     assert rows[0].name == "mosaic_gpu (default)"
     ran = [re.match(r"\w+", row.contender.implementation)[0] for row in rows]
     assert sorted(ran) == sorted(set(get_args(Implementation)) - {"mosaic_tpu"})

@@ -15,7 +15,7 @@ import flyte_jax as fj
 from pallas_kernels import hardware
 from pallas_kernels.gemm.config import STRATEGIES
 from pallas_kernels.gemm.hopper import tuning
-from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Operand, Problem
+from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, MatrixType, Problem
 from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
 from tests.pallas_kernels_tests.test_devices import first_choice, gpu, machine
 from tests.products import as_if_on, kernels
@@ -80,7 +80,7 @@ def test_every_candidate_can_run(seed):
     rng = random.Random(seed)
     m, n = rng.choices([3, 8, 57, 64, 128, 256, 1000], k=2)
     planes = [(BFLOAT16,), (FLOAT32,), (BFLOAT16, np.dtype("int8"))]
-    a, b = (Operand(rng.choice(planes), k_major=rng.random() < 0.5) for _ in "ab")
+    a, b = (MatrixType(rng.choice(planes), k_major=rng.random() < 0.5) for _ in "ab")
     k, out_dtype = rng.choice([100, 4096, 70_000]), (BFLOAT16, FLOAT32)[seed % 2]
     problem = Problem(rng.choice([1, 3]), m, k, n, a, b, out_dtype)
     scheme = Bfloat16Passes.of(problem, "high")
@@ -123,8 +123,10 @@ def test_the_choice_is_for_the_device_of_the_operands():
         w = fj.encode(np.ones((64, 64)), "flyte24")
         old, new = (jax.device_put(w, device) for device in devices)
         assert "this is Tesla T4" in fj.explain(old, old).reason
-        assert fj.explain(new, new).implementation == "mosaic_gpu"
-        assert first_choice(fj.matmul, new, new).backend.name == "mosaic_gpu"
+        assert "is unlike it" in fj.explain(new, new).reason
+        assert first_choice(fj.matmul, new, new).backend.name == "xla"
+        with jax.default_device(devices[1]):
+            assert first_choice(fj.matmul, new, new).backend.name == "mosaic_gpu"
 
 
 @pytest.mark.skipif(jax.__version_info__ >= (0, 11, 2), reason="This JAX has the kernels.")

@@ -120,8 +120,8 @@ def fewest_passes(backend):
         return taken[-1]
 
     if backend == "gpu":
-        scaled_first = mock.Mock(side_effect=lambda plan, _: 2 - plan.scheme.is_scaled)
-        with mock.patch("pallas_kernels.gemm.hopper.estimate", scaled_first):
+        scaled_first = mock.Mock(side_effect=lambda plan, _: 2 - (plan.scheme.name == TWO))
+        with mock.patch("pallas_kernels.gemm.hopper.backend.estimate", scaled_first):
             yield functools.partial(fast, strategy="pack_a_pack_b")
         assert any(call.args[0].scheme.name == TWO for call in scaled_first.call_args_list)
     else:

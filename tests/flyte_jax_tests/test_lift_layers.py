@@ -82,7 +82,7 @@ def test_nnx_layers():
             "conv": nnx.Conv(WIDTH, WIDTH, 2, **given),
             "layer_norm": nnx.LayerNorm(WIDTH, **given),
             "rms_norm": nnx.RMSNorm(WIDTH, **given),
-            "batch_norm": nnx.BatchNorm(WIDTH, **given),
+            "batch_norm": nnx.BatchNorm(WIDTH, use_running_average=True, **given),
             "lstm": nnx.LSTMCell(WIDTH, WIDTH, **given),
             "gru": nnx.GRUCell(WIDTH, WIDTH, **given),
         }

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import flyte_jax as fj
-from tests.products import as_if_on, error, kernels, operand
+from tests.products import error, kernels, on_a_machine_with, operand
 
 pytestmark = pytest.mark.unoptimised
 
@@ -170,7 +170,7 @@ def test_shardings_given_to_jit_alone():
 @pytest.mark.parametrize("manual", [False, True])
 @pytest.mark.parametrize("name", ["NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"])
 def test_each_device_runs_the_kernel_on_its_shards(name, manual):
-    with as_if_on(name, t=4):
+    with on_a_machine_with(name, t=4):
         mesh = jax.sharding.get_abstract_mesh()
         a, b = jax.eval_shape(
             lambda: (

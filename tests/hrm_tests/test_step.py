@@ -15,7 +15,7 @@ from hrm import parallel, tasks
 from hrm.model import weights
 from hrm.training import step
 from hrm.training.presets import PRESETS
-from pallas_kernels.transformer import attention_twin
+from pallas_kernels.transformer.attention import twin as attention_twin
 from tests.hrm_tests import models
 from tests.hrm_tests.models import CONFIG, RECIPE, by_name, random_batch, random_weights
 from tests.products import as_if_on

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import transformer
-from pallas_kernels.transformer.attention_schedule import schedules
+from pallas_kernels.transformer.attention.schedule import schedules
 from tests.pallas_kernels_tests.test_block import (
     EPS,
     SLOW_INTERPRETER,

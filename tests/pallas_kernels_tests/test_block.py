@@ -15,8 +15,8 @@ from pallas_kernels.transformer import (
     LayerPlan,
     ResidualStream,
     Tiling,
-    product_launch,
 )
+from pallas_kernels.transformer.linear import epilogues, launch
 from tests.products import GPU, INTERPRETER, compilers_smem, context_of, error, operand, stored
 
 EPS = 0.25  # Large enough to show.
@@ -103,7 +103,7 @@ def weight(outputs, inputs):
 
 
 def config_of(kind, width, option):
-    return list(product_launch.configs(kind, width))[option]
+    return list(launch.configs(kind, width))[option]
 
 
 def rejoined(stream):
@@ -123,7 +123,7 @@ def rejoined(stream):
     ),
 )
 def test_linear(backend, rows, inputs, width, option):
-    kernels = layer_kernels(backend, qkv=config_of("plain", width, option))
+    kernels = layer_kernels(backend, qkv=config_of(epilogues.PLAIN, width, option))
 
     def function(x, w):
         return transformer.project(kernels, x, Dense(w))
@@ -145,7 +145,7 @@ def test_linear(backend, rows, inputs, width, option):
 )
 def test_normed_linear(backend, rows, inputs, width, option):
     x, residual = operand((rows, inputs), "bfloat16"), operand((rows, width), "bfloat16", seed=1)
-    kernels = layer_kernels(backend, norm=config_of("rms_norm", width, option))
+    kernels = layer_kernels(backend, norm=config_of(epilogues.RMS_NORM, width, option))
 
     def function(x, w, residual):
         return rejoined(transformer.project_and_norm(kernels, x, Dense(w), residual, EPS))
@@ -158,7 +158,7 @@ def test_normed_linear(backend, rows, inputs, width, option):
 )
 def test_an_outer_derivative_also_gets_the_norms_gradient(backend, rows, inputs, option):
     """Only one side of the stream is used here, so the other's cotangent is zero."""
-    kernels = layer_kernels(norm=config_of("rms_norm", 128, option))
+    kernels = layer_kernels(norm=config_of(epilogues.RMS_NORM, 128, option))
 
     def skip(x, w, residual):
         return transformer.project_and_norm(kernels, x, Dense(w), residual, EPS).skip
@@ -185,8 +185,8 @@ MLPS_ON_A_GPU = [
     + on(GPU, *[(*case, is_normed) for case in MLPS_ON_A_GPU for is_normed in (False, True)]),
 )
 def test_mlp(backend, rows, width, inner, option, fuses_norm, is_normed):
-    norm = config_of("rms_norm", width, option) if fuses_norm else None
-    kernels = layer_kernels(backend, swiglu=config_of("swiglu", inner, option), norm=norm)
+    norm = config_of(epilogues.RMS_NORM, width, option) if fuses_norm else None
+    kernels = layer_kernels(backend, swiglu=config_of(epilogues.SWIGLU, inner, option), norm=norm)
 
     def function(x, *weights):
         stream, weights = ResidualStream(x, x), map(Dense, weights)
@@ -199,7 +199,7 @@ def test_mlp(backend, rows, width, inner, option, fuses_norm, is_normed):
 @pytest.mark.lowering
 @pytest.mark.parametrize("option", [0, -1])
 def test_products_lower_with_the_predicted_smem(option):
-    config = config_of("rms_norm", 512, option)
+    config = config_of(epilogues.RMS_NORM, 512, option)
     kernels = layer_kernels(qkv=config, swiglu=config, norm=config)
 
     def loss(x, square, gate_up, down):
@@ -207,14 +207,14 @@ def test_products_lower_with_the_predicted_smem(option):
         return transformer.mlp_and_norm(kernels, h, Dense(gate_up), Dense(down), EPS).skip.sum()
 
     sizes = {
-        "plain": (512, 512),
-        "swiglu": (512, 512),
-        "rms_norm": (256, 512),
-        "swiglu_backward": (512, 256),
+        epilogues.PLAIN: (512, 512),
+        epilogues.SWIGLU: (512, 512),
+        epilogues.RMS_NORM: (256, 512),
+        epilogues.SWIGLU_BACKWARD: (512, 256),
     }
-    schedules = [product_launch.schedule(kind, config, 82, *sizes[kind]) for kind in sizes]
+    schedules = [launch.schedule(kind, config, 82, *sizes[kind]) for kind in sizes]
     assert not any(schedule.obstacle for schedule in schedules)
     operands = (jnp.ones(s, jnp.bfloat16) for s in [(82, 512), (512, 512), (512, 512), (512, 256)])
     *forward, _, backward = compilers_smem(jax.grad(loss), *operands)
-    assert [*forward, backward] == [schedule.smem_bytes for schedule in schedules]
+    assert [*forward, backward] == [schedule.storage.smem_bytes for schedule in schedules]
     assert backward <= forward[1]  # The planner reserves only the latter.

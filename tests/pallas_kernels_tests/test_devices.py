@@ -13,7 +13,9 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import pallas_kernels as pk
 from pallas_kernels import Tier, dispatch, hardware, transformer
-from pallas_kernels.transformer import Fusion, LayerPlan, Tiling, product_launch
+from pallas_kernels.transformer import Fusion, LayerPlan, Tiling
+from pallas_kernels.transformer.linear import epilogues
+from pallas_kernels.transformer.linear.launch import configs
 from tests.pallas_kernels_tests.test_block import Dense
 from tests.products import as_if_on
 
@@ -85,7 +87,11 @@ def test_of_two_unlike_gpus_the_one_that_computes_decides(name, order):
             committed = first_choice(function, jax.device_put(operand, device))
             with jax.default_device(device):
                 by_default = first_choice(function, operand)
-            assert {(c.device.name, c.backend.name) for c in (committed, by_default)} == {wanted}
+            assert (by_default.device.name, by_default.backend.name) == wanted
+            # Mosaic would compile for the first GPU.
+            is_foreign = device != devices[0] and wanted[1] == "mosaic_gpu"
+            assert committed.device.name == wanted[0]
+            assert committed.backend.name == ("xla" if is_foreign else wanted[1])
 
 
 @pytest.mark.lowering
@@ -134,7 +140,7 @@ def test_the_grid_follows_the_cores_of_the_chosen_gpu(index, attention, product)
     """264 work items take two waves of 132 cores, or three of 114. A product runs on pairs."""
     from pallas_kernels.gpu import launch
 
-    config = next(product_launch.configs("plain", 192))
+    config = next(configs(epilogues.PLAIN, 192))
     plan = dataclasses.replace(UNFUSED, fusion=Fusion(attention=2, qkv=config))
 
     def layer(kernels, x):

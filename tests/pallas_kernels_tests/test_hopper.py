@@ -46,7 +46,7 @@ def draw_high(seed, largest):
         blocks = [rng.choice(LEFT_BLOCKS), rng.choice(RIGHT_BLOCKS)][:: -1 if swap else 1]
         depths = rng.choice(K_BLOCKS), rng.randint(2, 4), rng.choice([1, 1, 3])
         schedule = scheduled(problem, Config(strategy, *blocks, *depths, swap, rng.random() < 0.8))
-        if not schedule.obstacle and (largest > 200 or schedule.tiles <= 12):
+        if not schedule.obstacle and (largest > 200 or schedule.tiling.tiles <= 12):
             return a, b, schedule, x @ y
 
 
@@ -66,7 +66,7 @@ def draw_fast(seed, largest):
         depths = rng.choice([32, 64, 64, 128]), rng.randint(2, 4), rng.choice([1, 1, 3])
         config = Config("pack_a_pack_b", *blocks[:: -1 if swap else 1], *depths, swap)
         schedule = Schedule.of(problem, Float16Passes.of(problem, "fast"), config)
-        if not schedule.obstacle and (largest > 200 or schedule.tiles <= 12):
+        if not schedule.obstacle and (largest > 200 or schedule.tiling.tiles <= 12):
             return a, b, schedule, x @ y
 
 
@@ -107,7 +107,7 @@ def test_sums_survive_the_flushes_in_a_cluster(backend):
     (a, x), (b, y) = (matrix(s, "flyte24", False, positive=True) for s in [(72, 2100), (2100, 16)])
     config = Config("pack_a_pack_b", 64, 128, 256, 2)
     schedule = Schedule.of(Problem.of(a, b), Float16Passes(32, 768), config)
-    assert schedule.cluster_size == 2
+    assert schedule.tiling.cluster_size == 2
     with running(backend):
         assert error(on_hopper(schedule, a, b), x @ y) <= 5e-6
 
@@ -116,7 +116,10 @@ def test_sums_survive_the_flushes_in_a_cluster(backend):
 @members(high=range(100, 124), fast=range(100, 104))
 def test_members_lower_with_the_predicted_smem(draw, seed):
     a, b, schedule, _ = draw(seed, largest=300)
-    assert compilers_smem(functools.partial(on_hopper, schedule), a, b)[-1] == schedule.smem_bytes
+    assert (
+        compilers_smem(functools.partial(on_hopper, schedule), a, b)[-1]
+        == schedule.storage.smem_bytes
+    )
 
 
 # Ragged results whose rows are exactly as long as a staging buffer.
@@ -152,7 +155,7 @@ def test_a_ragged_tile_leaves_its_neighbours_alone(backend, case):
 @pytest.mark.parametrize("backend", [GPU, INTERPRETER])
 @pytest.mark.parametrize("kind", ["flyte24", "float32"])
 def test_pack_makes_terms_that_add_up(backend, kind):
-    from pallas_kernels.gemm.hopper.pack import pack
+    from pallas_kernels.gemm.hopper.packing.elementwise_kernel import pack
 
     x, values = matrix((24, 128), kind, False)
     with running(backend):

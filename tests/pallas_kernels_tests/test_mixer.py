@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from pallas_kernels import transformer
 from pallas_kernels.transformer import ResidualStream
-from pallas_kernels.transformer.mixer_schedule import Kernel, MixerSchedule
+from pallas_kernels.transformer.mixer.schedule import Kernel, MixerSchedule
 from tests.pallas_kernels_tests.test_block import (
     EPS,
     SLOW_INTERPRETER,

@@ -16,7 +16,7 @@ import pytest
 import flyte_jax as fj
 from pallas_kernels import hardware
 from pallas_kernels.gemm import mma
-from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Operand, Problem
+from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, MatrixType, Problem
 from pallas_kernels.hardware import Device
 from tests import oracle
 from tests.flyte_jax_tests.test_choice import CONFIG, typed
@@ -27,6 +27,7 @@ from tests.products import (
     cuda_text,
     error,
     kernels,
+    on_a_machine_with,
     operand,
     posing_as,
     running,
@@ -63,14 +64,13 @@ def test_the_default_is_the_kernel_and_it_lowers_within_the_cards_smem(card, row
     with posing_as(card):
         (smem,) = compilers_smem(layer, x, w)
     assert chosen[0].implementation == "mosaic_gpu_mma"
-    assert ("TMA" in chosen[0].reason) == (card.capability >= (9, 0))
     assert smem == chosen[0].smem_bytes <= CARDS[card] * 1024
 
 
 @on_every_card
 def test_every_schedule_fits_the_card_and_covers_its_product(card):
     planes = (BFLOAT16,), (FLOAT32,), (BFLOAT16, np.dtype("int8"))
-    operands = [Operand(dtypes, k_major) for dtypes in planes for k_major in (False, True)]
+    operands = [MatrixType(dtypes, k_major) for dtypes in planes for k_major in (False, True)]
     sizes = itertools.product([1, 17, 64, 100, 128], [5, 4097, 1 << 20], [3, 50_257])
     for (m, k, n), a, b in itertools.product(sizes, operands, operands):
         schedule = mma.plan(Problem(1, m, k, n, a, b), card)
@@ -81,7 +81,7 @@ def test_every_schedule_fits_the_card_and_covers_its_product(card):
 
 
 def test_k_is_split_for_the_cores_that_the_card_has():
-    weight = Operand((BFLOAT16, np.dtype("int8")), k_major=True)
+    weight = MatrixType((BFLOAT16, np.dtype("int8")), k_major=True)
     problem = Problem(1, 16, 65_536, 512, weight, weight)
     for cores in 20, 108, 188:
         schedule = mma.plan(problem, dataclasses.replace(A100, cores=cores))
@@ -102,10 +102,30 @@ def test_k_is_split_for_the_cores_that_the_card_has():
     ],
 )
 def test_what_each_card_chooses(name, m, n, kind, implementation, reason):
-    with as_if_on(name):
+    with on_a_machine_with(name):
         chosen = fj.explain(typed(m, 4096, kind=kind), typed(4096, n, kind=kind))
     assert chosen.implementation == implementation
     assert reason in chosen.reason
+
+
+@pytest.mark.lowering
+def test_a_card_unlike_the_default_device_gets_xla():
+    """Mosaic would lower the kernel for Hopper."""
+    x, w = typed(16, 4096, kind="float32"), typed(4096, 4096)
+    with as_if_on(A100.name):
+        assert "unlike it" in fj.explain(x, w).reason
+        assert not kernels(fj.matmul, x, w)
+        with pytest.raises(ValueError, match="unlike it"):
+            jax.eval_shape(named, x, w)
+
+
+@pytest.mark.lowering
+@on_every_card
+def test_tma_copies_only_where_they_are_safe(card):
+    is_safe = card.capability == (10, 0) or (card.capability[0] == 12 and jax.__version__ >= "0.12")
+    with posing_as(card):
+        reason = fj.explain(typed(16, 4096, kind="float32"), typed(4096, 4096)).reason
+    assert f"that {'TMA' if is_safe else 'cp.async'} fills" in reason
 
 
 @pytest.mark.parametrize("precision", ["high", "fast"])
@@ -140,7 +160,7 @@ def test_a_ragged_weight_is_read_in_place(x64, card, transposed):
     "grad", [fj.grad, lambda *args: fj.lift(jax.grad(*args))], ids=["fj.grad", "lifted"]
 )
 def test_the_gradient_of_a_large_weight_is_left_to_the_default(card, others, grad):
-    x, w = typed(16, 256, kind="float32"), typed(256, 512)
+    x, w = typed(32, 256, kind="float32"), typed(256, 512)
     with posing_as(card):
         names = kernels(grad(lambda x, w: jnp.sin(named(x, w)).sum(), (0, 1)), x, w)
     products = [name for name in names if name.startswith("flyte_gemm")]
@@ -160,7 +180,7 @@ def test_the_gradient_of_a_large_weight_is_left_to_the_default(card, others, gra
 )
 def test_what_it_cannot_run_is_refused(function, name, m, options, message):
     call = functools.partial(function, implementation="mosaic_gpu_mma", **options)
-    with as_if_on(name), pytest.raises(ValueError, match=message):
+    with on_a_machine_with(name), pytest.raises(ValueError, match=message):
         jax.eval_shape(call, typed(m, 64), typed(64, 256))
 
 

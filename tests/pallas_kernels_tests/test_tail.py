@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 from pallas_kernels import transformer
-from pallas_kernels.transformer.tail_schedule import TailSchedule
+from pallas_kernels.transformer.tail.schedule import TailSchedule
 from tests.pallas_kernels_tests.test_block import (
     EPS,
     SLOW_INTERPRETER,

@@ -6,21 +6,15 @@ least-squares fit to sweeps on an H100, so each stands for more than its name sa
 
 import dataclasses
 
-from pallas_kernels.gemm.hopper.schedule import Schedule, Side
-from pallas_kernels.gemm.problem import Operand, Problem
+from pallas_kernels.gemm.hopper.route import Route
+from pallas_kernels.gemm.hopper.schedule import Schedule
 from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.tiers import L2_BYTES, SMEM_BYTES, cdiv
 
 _CYCLES_PER_MICROSECOND = 1700.0
 _SHARPNESS = 4
 
-# The tuner does not run the scheme that scales, so these are set from its profiles.
-_SCALED_PACK_SLOWDOWN = 1.23  # Beside a plain copy.
-_SCALED_STEP_SLOWDOWN = {256: 1.04, 128: 1.22}  # By the tile's width. Narrow tiles load more.
-_SCALED_PACK_LATENCY = 2  # Microseconds.
-
 # These are set from timings of products whose rows are not aligned.
-_PADDING_PACK_SLOWDOWN = 1.8  # Of either kind of pack, beside the same on aligned rows.
 _UNALIGNED_SLOWDOWN = 1.4  # Of converting in registers, with one load for each value.
 _CYCLES_PER_CP_ASYNC = 45  # The producer's, to copy a cache line from each of 16 rows.
 _CYCLES_PER_GROUP = 100  # To wait for a step's copies.
@@ -61,46 +55,33 @@ FITTED = Constants()
 
 def estimate(schedule: Schedule, cores: int, c: Constants = FITTED) -> float:
     """Returns the microseconds that the product takes, packing and the sum of splits included."""
-    problem, sides = schedule.problem, (schedule.left, schedule.right)
-    tile = schedule.steps * _step_cycles(schedule, c) + c.per_tile
-    if schedule.scheme.is_scaled:
-        tile *= _SCALED_STEP_SLOWDOWN[max(schedule.right.block, 128)]
+    problem, tiling, storage = schedule.problem, schedule.tiling, schedule.storage
+    routes, accumulation = (schedule.left, schedule.right), tiling.accumulation
+    tile = tiling.steps * _step_cycles(schedule, c) + c.per_tile
+    tile *= accumulation.slowdown(schedule.right.block)
     tile += c.per_output * schedule.left.block * schedule.right.block
-    on_chip = cdiv(schedule.tiles * schedule.cluster_size, cores) * tile / _CYCLES_PER_MICROSECOND
+    on_chip = cdiv(tiling.tiles * tiling.cluster_size, cores) * tile / _CYCLES_PER_MICROSECOND
 
-    def values(side: Side) -> int:
-        return problem.batch * side.size * problem.k
+    def values(route: Route) -> int:
+        return problem.batch * route.size * problem.k
 
-    def bytes_read(side: Side) -> float:
-        restarts = c.short_run_bytes / schedule.config.block_k if side.operand.k_major else 0
-        return values(side) * schedule.sweeps * (side.operand.itemsize + restarts)
+    def bytes_read(route: Route) -> float:
+        restarts = c.short_run_bytes / schedule.config.block_k if route.loaded.k_major else 0
+        return values(route) * accumulation.sweeps * (route.loaded.itemsize + restarts)
 
-    written = schedule.splits * problem.batch * problem.m * problem.n * schedule.out_dtype.itemsize
-    in_hbm = (sum(map(bytes_read, sides)) + written) / c.hbm_rate
-    in_hbm *= 1 + c.crowding * schedule.smem_bytes / SMEM_BYTES
-    time = c.launch + c.per_split * schedule.splits + _overlap(on_chip, in_hbm)
+    written = tiling.splits * problem.outputs * storage.out_dtype.itemsize
+    in_hbm = (sum(map(bytes_read, routes)) + written) / c.hbm_rate
+    in_hbm *= 1 + c.crowding * storage.smem_bytes / SMEM_BYTES
+    time = c.launch + c.per_split * tiling.splits + _overlap(on_chip, in_hbm)
 
-    padded = list(zip(sides, schedule.pads, strict=True))
-    copies = [
-        6 * values(side) * _PADDING_PACK_SLOWDOWN**pads for side, pads in padded if side.packs
-    ]
-    if schedule.scheme.is_scaled:
-        operands = (problem.a, problem.m), (problem.b, problem.n)
-        copies = [sum(_scaled_pack_bytes(problem, *operand) for operand in operands)]
-        time += _SCALED_PACK_LATENCY
-    for side, pads in padded:
-        if side.transposes or (pads and not side.packs):
-            copies.append(2 * side.operand.itemsize * values(side))
-    if schedule.splits > 1:
+    packer = schedule.scheme.packer
+    copies = packer.traffic(problem, [route for route in routes if route.packs])
+    for route, pads in zip(routes, storage.pads, strict=True):
+        if route.transposes or (pads and not route.packs):
+            copies.append(2 * route.loaded.itemsize * values(route))
+    if tiling.splits > 1:
         copies.append(written)
-    return time + sum(_copy_microseconds(size, c) for size in copies)
-
-
-def _scaled_pack_bytes(problem: Problem, operand: Operand, size: int) -> float:
-    """Returns the bytes of a plain copy that takes as long as scaling and packing `operand`."""
-    slowdown = 1 if operand.is_aligned(size, problem.k) else _PADDING_PACK_SLOWDOWN
-    moved = problem.batch * size * problem.k * (operand.itemsize + 4)
-    return slowdown * _SCALED_PACK_SLOWDOWN * moved
+    return time + packer.latency + sum(_copy_microseconds(size, c) for size in copies)
 
 
 def _copy_microseconds(size: float, c: Constants) -> float:
@@ -109,24 +90,29 @@ def _copy_microseconds(size: float, c: Constants) -> float:
 
 def _step_cycles(schedule: Schedule, c: Constants) -> float:
     left, right, block_k = schedule.left, schedule.right, schedule.config.block_k
-    passes, blocks = len(schedule.passes), schedule.left_blocks + schedule.right_blocks
+    passes, blocks = (
+        len(schedule.passes),
+        schedule.storage.left_blocks + schedule.storage.right_blocks,
+    )
     loaded = sum(block.nbytes for block in blocks)
 
     tensor_cores = passes * left.block * right.block * block_k / 2048
-    converting = left.converts * c.per_value_in_registers * schedule.register_block[0] * block_k
+    converting = (
+        left.converts * c.per_value_in_registers * schedule.tiling.register_block[0] * block_k
+    )
     converting *= _UNALIGNED_SLOWDOWN**left.unaligned
     # A consumer waits for its own products, so only the other consumer can fill that time.
-    consumer = tensor_cores / schedule.consumers + converting + c.tensor_core_latency
+    consumer = tensor_cores / schedule.tiling.consumers + converting + c.tensor_core_latency
     converter = right.converts * (c.converter_latency + c.per_value_staged * right.block * block_k)
 
-    smem = loaded + 2.5 * sum(block.nbytes for block in schedule.converted_blocks)
+    smem = loaded + 2.5 * sum(block.nbytes for block in schedule.storage.converted_blocks)
     smem += 2 * passes * block_k * right.block * left.block // WGMMA_ROWS
-    smem += block_k * left.block * (left.operand.itemsize if left.converts else 2 * passes)
+    smem += block_k * left.block * (left.loaded.itemsize if left.converts else 2 * passes)
 
     copying = c.per_copy * sum(block.panels for block in blocks)
     if left.unaligned:
-        rows, columns = left.operand.as_stored(left.block, block_k)
-        lines = sum(cdiv(columns * dtype.itemsize, 128) + 1 for dtype in left.operand.dtypes)
+        rows, columns = left.loaded.as_stored(left.block, block_k)
+        lines = sum(cdiv(columns * dtype.itemsize, 128) + 1 for dtype in left.loaded.dtypes)
         copying += _CYCLES_PER_CP_ASYNC * lines * rows / 16
 
     return (

@@ -10,13 +10,14 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gemm.hopper import stages
-from pallas_kernels.gemm.hopper.schedule import STAGING_BUFFERS, Schedule
-from pallas_kernels.gemm.schemes import scaling
+from pallas_kernels.gemm import scaling
+from pallas_kernels.gemm.hopper.schedule import Schedule
+from pallas_kernels.gemm.hopper.storage import STAGING_BUFFERS
+from pallas_kernels.gpu import staging
 from pallas_kernels.gpu.ring import Ref, Ring, store_unoptimized
 from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.hopper.exchange import ClusterExchange
-from pallas_kernels.hopper.layouts import WGMMA
+from pallas_kernels.hopper.layouts import WGMMA, WGMMA_SCALARS
 
 
 class WorkTile(NamedTuple):
@@ -64,14 +65,14 @@ class WarpgroupTile(NamedTuple):
     @property
     def row(self) -> jax.Array:
         """Its first row in the work tile."""
-        return self.consumer * self.schedule.register_block[0]
+        return self.consumer * self.schedule.tiling.register_block[0]
 
     def side_input(self, index: int) -> jax.Array:
         """Returns these rows and columns of a side input. Ask for each of them, in order."""
         schedule, parts = self.schedule, []
-        rows = pl.ds(self.row, schedule.register_block[0])
-        for k in range(schedule.side_steps):
-            step = self.tile.start + schedule.steps + index * schedule.side_steps + k
+        rows = pl.ds(self.row, schedule.tiling.register_block[0])
+        for k in range(schedule.tiling.side_steps):
+            step = self.tile.start + schedule.tiling.steps + index * schedule.tiling.side_steps + k
             blocks = self.ring.wait(step)
             parts += [plgpu.load(block.at[0, rows], layout=WGMMA) for block in blocks]
             plgpu.commit_smem()  # Orders the loads before TMA refills the stage.
@@ -98,7 +99,7 @@ class WarpgroupTile(NamedTuple):
     def load_by_row(self, numbers: Ref) -> jax.Array:
         """Returns its rows' part of `numbers`, which has one for each row of the result."""
         first = self.tile.i * self.schedule.left.block + self.row
-        own = numbers.at[pl.ds(first, self.schedule.register_block[0])]
+        own = numbers.at[pl.ds(first, self.schedule.tiling.register_block[0])]
         return plgpu.load(own, layout=WGMMA.reduce(1), optimized=False)
 
     def store_by_row(self, numbers: jax.Array, output: int) -> None:
@@ -114,7 +115,7 @@ class WarpgroupTile(NamedTuple):
         column: int = 0,
     ) -> list[Subtile]:
         """Returns the subtiles that put `combine(*operands)` in an output, from `column` on."""
-        (rows, columns), width = operands[0].shape, min(self.schedule.staging_block.shape)
+        (rows, columns), width = operands[0].shape, min(self.schedule.storage.staging_block.shape)
 
         def subtile(i: int, j: int) -> Subtile:
             parts = [x[i : i + WGMMA_ROWS, j : j + width] for x in operands]
@@ -130,15 +131,19 @@ class WarpgroupTile(NamedTuple):
             # The barrier keeps the compiler from doing the work before the next product starts.
             values = subtile.combine(*lax.optimization_barrier(subtile.operands))
         row = subtile.corner[0] + tile.i * schedule.left.block + self.row
-        column = subtile.corner[1] + tile.j * (schedule.right.block // schedule.parts)
+        column = subtile.corner[1] + tile.j * (schedule.right.block // schedule.needs.parts)
         out = self.outs[subtile.output].at[tile.split * schedule.problem.batch + tile.matrix]
-        plgpu.wait_smem_to_gmem(min(index, STAGING_BUFFERS - 1), wait_read_only=True)
-        buffer = self.staging.at[self.consumer, index % STAGING_BUFFERS, 0]
-        stages.store(schedule, values, buffer, out, row, column)
+        part = pl.ds(row, len(values)), pl.ds(column, values.shape[1])
+        buffer = source = self.staging.at[self.consumer, index % STAGING_BUFFERS, 0]
+        if schedule.config.swap:  # These are the sums of the transposed product.
+            values = plgpu.layout_cast(values.astype(out.dtype), WGMMA_SCALARS)
+            buffer, part = source.transpose((1, 0)), part[::-1]
+        pending = min(index, STAGING_BUFFERS - 1)
+        staging.store(values, buffer, out.at[part], source=source, pending=pending, optimized=False)
 
 
 class Epilogue(NamedTuple):
-    """What a kernel makes of its product.
+    """What a kernel makes of its product. The schedule holds its `EpilogueNeeds`.
 
     Attributes:
       name: The kernel's name in a profile.

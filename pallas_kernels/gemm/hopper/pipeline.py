@@ -10,7 +10,7 @@ operand's rows are not aligned.
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.experimental.pallas as pl
@@ -19,34 +19,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.gemm.hopper import stages
+from pallas_kernels.gemm.hopper.accumulation import Store
 from pallas_kernels.gemm.hopper.epilogue import Epilogue, Subtile, WarpgroupTile, WorkTile
-from pallas_kernels.gemm.hopper.mainloop import Mainloop, Store
-from pallas_kernels.gemm.hopper.schedule import CONVERTED_STAGES, STAGING_BUFFERS, Schedule
+from pallas_kernels.gemm.hopper.mainloop import Steps
+from pallas_kernels.gemm.hopper.schedule import Schedule
+from pallas_kernels.gemm.hopper.storage import Scratch
 from pallas_kernels.gpu import launch, unaligned
-from pallas_kernels.gpu.ring import Index, Ref, Ring, block_spec, buffer
+from pallas_kernels.gpu.ring import CLUSTER, Index, Ref, block_spec
 from pallas_kernels.hopper.exchange import ClusterExchange
 
 _SNAKE_WIDTH = 8  # Tiles that run together form a patch this wide, and share their blocks in L2.
-
-
-class Scratch(NamedTuple):
-    """A program's SMEM: the operands' ring, the converter's, and the epilogue's buffers."""
-
-    ring: Ring
-    converted: Ring | None
-    staging: Ref
-    exchange: ClusterExchange | None
-
-    @classmethod
-    def types(cls, schedule: Schedule) -> Self:
-        loaded, made = schedule.left_blocks + schedule.right_blocks, schedule.converted_blocks
-        depth, consumers = schedule.config.stages, schedule.consumers
-        return cls(
-            Ring.types(loaded, depth, consumers, True, schedule.cluster_size, schedule.parts),
-            Ring.types(made, CONVERTED_STAGES, consumers, by_tma=False) if made else None,
-            buffer(schedule.staging_block, consumers, STAGING_BUFFERS),
-            ClusterExchange.types(schedule.exchange_block) if schedule.cluster[1] > 1 else None,
-        )
 
 
 class Inputs(NamedTuple):
@@ -77,38 +59,25 @@ def kernel(
     consume = functools.partial(_consume, schedule, scratch, epilogue, specs, inputs, outs)
     producers = [functools.partial(_produce, schedule, scratch, specs, inputs)]
     producers += [functools.partial(_convert, schedule, scratch)] * schedule.right.converts
-    registers = schedule.registers if schedule.trades_registers else None
-    launch.specialise(schedule.consumers, consume, producers, registers)
+    launch.specialise(schedule.tiling.consumers, consume, producers, schedule.launch.registers)
 
 
 def _schedule_tile(schedule: Schedule, wave: Index) -> WorkTile:
     """Returns the tile that this program makes in a wave."""
-    index = launch.tile_index(schedule.tiles, wave, schedule.backwards)
-    stack, place = launch.divide(index, math.prod(schedule.grid))
+    index = launch.tile_index(schedule.tiling.tiles, wave, schedule.needs.backwards)
+    stack, place = launch.divide(index, math.prod(schedule.tiling.grid))
     split, matrix = launch.divide(stack, schedule.problem.batch)
-    i, j = plgpu.planar_snake(place, schedule.grid, 1, _SNAKE_WIDTH * schedule.parts)
-    if schedule.cluster_size > 1:
-        down, across = launch.divide(lax.axis_index(launch.CLUSTER), schedule.cluster[1])
+    i, j = plgpu.planar_snake(place, schedule.tiling.grid, 1, _SNAKE_WIDTH * schedule.needs.parts)
+    if schedule.tiling.cluster_size > 1:
+        down, across = launch.divide(lax.axis_index(CLUSTER), schedule.cluster[1])
         i, j = i * schedule.cluster[0] + down, j * schedule.cluster[1] + across
     return WorkTile(_count_steps(schedule, wave), split, matrix, i, j)
 
 
 def _count_steps(schedule: Schedule, waves: Index) -> jax.Array:
-    return jnp.int32(waves * (schedule.steps + schedule.side_inputs * schedule.side_steps))
-
-
-def _order(schedule: Schedule, step: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    """Returns the block of K that a step of a tile loads and, if passes take turns, which term.
-
-    Each chunk of K is swept once for each pass. The leading pass is last, because the sums of the
-    others are small, and so suffer little from truncation.
-    """
-    if schedule.sweeps == 1:
-        return step, None
-    chunk, offset = launch.divide(step, schedule.sweeps * schedule.chunk)
-    length = jnp.minimum(schedule.k_blocks - chunk * schedule.chunk, schedule.chunk)
-    sweep = sum((offset >= i * length).astype(jnp.int32) for i in range(1, schedule.sweeps))
-    return chunk * schedule.chunk + offset - sweep * length, jnp.int32(schedule.sweeps - 1 - sweep)
+    return jnp.int32(
+        waves * (schedule.tiling.steps + schedule.needs.side_inputs * schedule.tiling.side_steps)
+    )
 
 
 def _left_windows(
@@ -119,17 +88,23 @@ def _left_windows(
         return []
     assert specs[0].index_map is not None
     matrix, i, j = specs[0].index_map(tile, k, None)
-    shape = schedule.left.operand.as_stored(schedule.left.block, schedule.config.block_k)
-    planes = inputs.planes[: len(schedule.left_blocks)]
+    shape = schedule.left.loaded.as_stored(schedule.left.block, schedule.config.block_k)
+    planes = inputs.planes[: len(schedule.storage.left_blocks)]
     return [unaligned.Window(p, (matrix, i * shape[0], j * shape[1]), shape) for p in planes]
 
 
 def _produce(
     schedule: Schedule, scratch: Scratch, specs: Sequence[plgpu.BlockSpec], inputs: Inputs
 ) -> None:
-    steps, ring, waves = schedule.steps, scratch.ring, launch.count_waves(schedule.tiles)
-    first = len(schedule.left_blocks) * schedule.left.unaligned  # Of the planes that TMA copies.
-    by_tma = ring._replace(buffers=ring.buffers[first:]).split_last_block(schedule.parts)
+    steps, ring, waves = (
+        schedule.tiling.steps,
+        scratch.ring,
+        launch.count_waves(schedule.tiling.tiles),
+    )
+    first = (
+        len(schedule.storage.left_blocks) * schedule.left.unaligned
+    )  # Of the planes that TMA copies.
+    by_tma = ring._replace(buffers=ring.buffers[first:]).split_last_block(schedule.needs.parts)
 
     def commit_oldest(step: jax.Array) -> None:
         """Pallas cannot have `cp.async` signal a barrier, so each step waits for the oldest."""
@@ -137,14 +112,15 @@ def _produce(
 
         @pl.when(step >= ring.stages - 1)
         def _() -> None:
-            for _ in schedule.left_blocks:
+            for _ in schedule.storage.left_blocks:
                 ring.arrive(step - (ring.stages - 1))
 
     def load_operands(tile: WorkTile) -> None:
         @pl.loop(0, steps)
         def _(step: jax.Array) -> None:
-            number, (k, term) = tile.start + step, _order(schedule, step)
-            k = tile.split * schedule.k_blocks + k
+            number, k_blocks = tile.start + step, schedule.tiling.k_blocks
+            k, term = schedule.scheme.accumulation.order(step, k_blocks, schedule.config.block_k)
+            k = tile.split * k_blocks + k
             if schedule.left.unaligned:
                 commit_oldest(number)
             by_tma.fetch(number, inputs.planes[first:], specs[first:], tile, k, term)
@@ -153,10 +129,10 @@ def _produce(
 
     def load_side_input(tile: WorkTile, array: Ref) -> None:
         """Loads a tile of `array` through the ring, two left-sized blocks to a stage."""
-        block, count = schedule.left_blocks[0], schedule.side_steps
+        block, count = schedule.storage.left_blocks[0], schedule.tiling.side_steps
         tops = ring._replace(buffers=[b.at[:, :, : block.shape[0]] for b in ring.buffers])
         pair = [block_spec(block, lambda j, n=n: (tile.matrix, tile.i, 2 * j + n)) for n in (0, 1)]
-        for step in range(schedule.side_inputs * count):
+        for step in range(schedule.needs.side_inputs * count):
             j = tile.j + step // count * (schedule.right.size // schedule.right.block)
             tops.fetch(tile.start + steps + step, [array] * 2, pair, j * count + step % count)
 
@@ -175,12 +151,12 @@ def _produce(
 
 def _convert(schedule: Schedule, scratch: Scratch) -> None:
     ring, converted = scratch.ring, scratch.converted
-    steps = _count_steps(schedule, launch.count_waves(schedule.tiles))
+    steps = _count_steps(schedule, launch.count_waves(schedule.tiling.tiles))
     assert converted is not None
 
     @pl.loop(0, steps)
     def _(step: jax.Array) -> None:
-        planes = ring.wait(step)[len(schedule.left_blocks) :]
+        planes = ring.wait(step)[len(schedule.storage.left_blocks) :]
         stages.convert_through_smem(schedule, planes, converted.acquire(step))
         converted.commit(step)
 
@@ -197,7 +173,8 @@ def _consume(
     consumer: jax.Array,
 ) -> None:
     def own_tile(wave: Index) -> WarpgroupTile:
-        buffers = scratch.ring, scratch.staging, scratch.exchange
+        exchange = scratch.exchange and ClusterExchange(*scratch.exchange)
+        buffers = scratch.ring, scratch.staging, exchange
         return WarpgroupTile(schedule, *buffers, outs, consumer, _schedule_tile(schedule, wave))
 
     def multiply(wave: Index, deferred: Sequence[Store] = ()) -> list[Subtile]:
@@ -205,9 +182,9 @@ def _consume(
         for i, window in enumerate(_left_windows(schedule, specs, inputs, own.tile, 0)):
             buffers[i] = window.view(buffers[i])  # Every step of a tile starts alike in a chunk.
         ring = scratch.ring._replace(buffers=buffers)
-        mainloop = Mainloop(schedule, ring, scratch.converted, own.tile.start, own.row)
+        mainloop = Steps(schedule, ring, scratch.converted, own.tile.start, own.row)
         numbers = list(map(own.load_by_row, inputs.by_row))  # The product hides their latency.
-        sums = mainloop.run(deferred)
+        sums = schedule.scheme.accumulation.run(mainloop, deferred)
         sums = own.undo_scaling(sums, *inputs.roots) if inputs.roots else sums
         return epilogue.finish(own, sums, *numbers)
 
@@ -219,8 +196,8 @@ def _consume(
         for store in stores(wave, subtiles):
             store()
 
-    waves = launch.count_waves(schedule.tiles)
-    if schedule.overlaps:
+    waves = launch.count_waves(schedule.tiling.tiles)
+    if schedule.needs.overlaps:
         # Each tile's subtiles wait in registers, and are stored during the next tile's product.
         last = lax.fori_loop(1, waves, lambda w, old: multiply(w, stores(w - 1, old)), multiply(0))
         store_now(waves - 1, last)

@@ -11,8 +11,8 @@ from pathlib import Path
 from pallas_kernels.gemm import config as limits
 from pallas_kernels.gemm.config import Config, Strategy
 from pallas_kernels.gemm.hopper.cost import estimate
-from pallas_kernels.gemm.hopper.schedule import Schedule, possible_strategies
-from pallas_kernels.gemm.problem import Operand, Problem
+from pallas_kernels.gemm.hopper.schedule import Schedule
+from pallas_kernels.gemm.problem import MatrixType, Problem
 from pallas_kernels.gemm.schemes.base import SplitScheme
 from pallas_kernels.hardware import Device
 
@@ -26,12 +26,9 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)
 def look_up(
     problem: Problem, scheme: SplitScheme, gpu: Device, strategy: Strategy | None = None
 ) -> Config | None:
-    """Returns the fastest config that the tuner found for this very problem on this GPU."""
-    config = _table(table_path(gpu)).get(table_key(problem))
-    # The tables hold the configs of `precision="high"`.
-    return (
-        config if config and not scheme.is_scaled and strategy in (None, config.strategy) else None
-    )
+    """Returns the fastest config that the tuner found for this problem and scheme on this GPU."""
+    config = _table(table_path(gpu)).get(table_key(problem, scheme))
+    return config if config and strategy in (None, config.strategy) else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -68,14 +65,14 @@ def table_path(gpu: Device) -> Path:
     return _TABLES / f"{re.sub('[^a-z0-9]+', '_', gpu.name.lower())}.json"
 
 
-def table_key(problem: Problem) -> str:
-    """Returns a name such as "1x16x768x3072 float32 @ bfloat16+int8.T"."""
+def table_key(problem: Problem, scheme: SplitScheme) -> str:
+    """Returns a name such as "1x16x768x3072 float32 @ bfloat16+int8.T in two float16 passes"."""
     a = _planes(problem.a) + ("" if problem.a.k_major else ".T")
     b = _planes(problem.b) + (".T" if problem.b.k_major else "")
-    return f"{problem.batch}x{problem.m}x{problem.k}x{problem.n} {a} @ {b}"
+    return f"{problem.batch}x{problem.m}x{problem.k}x{problem.n} {a} @ {b} in {scheme.name}"
 
 
-def _planes(operand: Operand) -> str:
+def _planes(operand: MatrixType) -> str:
     return "+".join(dtype.name for dtype in operand.dtypes)
 
 
@@ -89,16 +86,16 @@ def _pads_a_weight(schedule: Schedule) -> bool:
     """Whether a product of few rows copies its large operand, and so needs that memory twice."""
     m, n = schedule.problem.m, schedule.problem.n
     is_left = (n >= m) == schedule.config.swap
-    return min(m, n) <= _FEW_ROWS and schedule.pads[0 if is_left else 1]
+    return min(m, n) <= _FEW_ROWS and schedule.storage.pads[0 if is_left else 1]
 
 
 def _distinct_strategies(scheme: SplitScheme) -> list[Strategy]:
     """A bfloat16 operand is loaded as it is, so packing it is the same program as not."""
     return [
         strategy
-        for strategy in possible_strategies(scheme)
-        if (scheme.terms(0) > 1 or "kern_a" in strategy)
-        and (scheme.terms(1) > 1 or "kern_b" in strategy)
+        for strategy in scheme.packer.strategies
+        if (scheme.packer.has_work(scheme.terms(0)) or "kern_a" in strategy)
+        and (scheme.packer.has_work(scheme.terms(1)) or "kern_b" in strategy)
     ]
 
 
@@ -115,7 +112,7 @@ def _variations(smallest: Schedule, gpu: Device, every_depth: bool) -> Iterator[
     most = min(_MOST_STAGES, max(3, _MOST_K_IN_FLIGHT // smallest.config.block_k))
     for split_k in _SPLITS:
         if split_k > 1 and (
-            split_k > smallest.k_blocks or split_k * smallest.tiles > 4 * gpu.cores
+            split_k > smallest.tiling.k_blocks or split_k * smallest.tiling.tiles > 4 * gpu.cores
         ):
             return
         # A split changes what fits, because its partial sums leave as float32.
@@ -123,5 +120,5 @@ def _variations(smallest: Schedule, gpu: Device, every_depth: bool) -> Iterator[
         fitting = (schedule for schedule in deepest_first if not schedule.obstacle)
         for schedule in fitting if every_depth else itertools.islice(fitting, 1):
             yield schedule
-            if every_depth and schedule.tiles > gpu.cores:
+            if every_depth and schedule.tiling.tiles > gpu.cores:
                 yield varied(schedule, persistent=False)

@@ -38,13 +38,12 @@ def gemm(a: Matrix, b: Matrix, schedule: Schedule) -> jax.Array:
         a_planes = schedule.scheme.split(0, a_planes)
     shape = schedule.splits, problem.batch, problem.m, problem.n
     dtype = problem.out_dtype if schedule.splits == 1 else FLOAT32
-    blocks = schedule.a_blocks + schedule.b_blocks
     (sums,) = launch.run(
         "flyte_gemm_mma",
         functools.partial(_program, schedule, batches),
         inputs=(_aligned(_stack(a_planes)), _stack(b.planes)),
         outputs=[jax.ShapeDtypeStruct(shape, dtype)],
-        scratch=Pipeline.types(blocks, schedule.stages, schedule.by_tma),
+        scratch=Pipeline(*schedule.scratch),
         programs=schedule.programs,
         warpgroups=1,
     )

@@ -6,7 +6,7 @@ multiple of 16 bytes, and beyond the edges of its matrix lie zeros. A `Window`, 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.experimental.pallas as pl
@@ -15,9 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.gpu import ptx
-from pallas_kernels.gpu.ring import Index, Ref, buffer
+from pallas_kernels.gpu.ring import Index, Ref
 from pallas_kernels.gpu.unaligned import Window
-from pallas_kernels.tiers import Block
 
 T = TypeVar("T")
 
@@ -36,13 +35,6 @@ class Pipeline(NamedTuple):
 
     buffers: Sequence[Ref]
     full: Ref | None
-
-    @classmethod
-    def types(cls, blocks: Sequence[Block], stages: int, by_tma: bool) -> Any:
-        """Returns the scratch types of a pipeline."""
-        copies = sum(block.panels for block in blocks)
-        full = plgpu.Barrier(num_arrivals=copies, num_barriers=stages) if by_tma else None
-        return cls([buffer(block, stages) for block in blocks], full)
 
     def run(
         self,

@@ -4,16 +4,17 @@ import dataclasses
 import math
 from typing import Self
 
+import jax
 import numpy as np
 
+from pallas_kernels import smem
 from pallas_kernels.gemm.problem import Problem
 from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
-from pallas_kernels.hardware import Device
-from pallas_kernels.tiers import Block, cdiv, footprint, round_up, unaligned_block
+from pallas_kernels.hardware import HOPPER, Device
+from pallas_kernels.tiers import Block, cdiv, round_up, unaligned_block
 
 MMA_ROWS = 16  # Of A, in one `mma` instruction.
 
-_TMA_CAPABILITY = 9, 0
 _SWIZZLE_BYTES = 128
 _BLOCK = 64  # With a tile larger than this squared, the sums and B's terms spill from registers.
 _MOST_STAGES = 4
@@ -59,7 +60,7 @@ class Schedule:
         # its int8 plane is read in whole lines of 128 bytes.
         along_rows = _BLOCK * (2 if block_m <= _BLOCK // 2 else 1)
         block_n, block_k = problem.b.as_stored(_BLOCK, along_rows)
-        by_tma = device.capability >= _TMA_CAPABILITY and problem.b.is_aligned(problem.n, problem.k)
+        by_tma = _has_tma(device) and problem.b.is_aligned(problem.n, problem.k)
         one_stage = cls(problem, scheme, by_tma, packs_a, block_m, block_n, block_k)
         if 2 * one_stage.smem_bytes > device.smem_bytes:  # Copying would not overlap multiplying.
             one_stage = dataclasses.replace(one_stage, block_n=_BLOCK, block_k=_BLOCK)
@@ -115,9 +116,24 @@ class Schedule:
         return [unaligned_block(shape, dtype, row_length) for dtype in b.dtypes]
 
     @property
+    def scratch(self) -> tuple[list[smem.Buffer], smem.Barriers | None]:
+        """The stages of each block and, with TMA, a barrier for when each stage is full."""
+        ring = smem.Stages.of(self.a_blocks + self.b_blocks, self.stages, consumers=1)
+        return list(ring.buffers), ring.full if self.by_tma else None
+
+    @property
     def smem_bytes(self) -> int:
-        buffers = [(self.stages, block) for block in self.a_blocks + self.b_blocks]
-        return footprint(buffers, barriers=self.stages * self.by_tma)
+        return smem.footprint(self.scratch)
+
+
+def _has_tma(device: Device) -> bool:
+    """Says whether TMA copies are there, and are safe to use.
+
+    On compute capability 12, jax 0.11 makes each a call into the driver, which is reported to take
+    gigabytes (jax-ml/jax 40721).
+    """
+    is_faulty = device.capability[0] == 12 and jax.__version_info__ < (0, 12)
+    return device.capability >= HOPPER and not is_faulty
 
 
 def _block(rows: int, columns: int, dtype: np.dtype) -> Block:

@@ -12,8 +12,8 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 
 from pallas_kernels.bits import Planes
+from pallas_kernels.gemm.blocks import finite_part
 from pallas_kernels.gemm.mma.schedule import MMA_ROWS, Schedule
-from pallas_kernels.gemm.schemes.bfloat16 import finite_part
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.ring import Ref
 

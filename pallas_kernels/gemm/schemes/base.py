@@ -8,6 +8,8 @@ import jax
 import numpy as np
 
 from pallas_kernels.bits import Planes
+from pallas_kernels.gemm.hopper.accumulation import Accumulation
+from pallas_kernels.gemm.hopper.packing.base import Packer
 from pallas_kernels.gemm.problem import Matrix, Precision, Problem
 from pallas_kernels.hardware import H100, Device
 
@@ -29,7 +31,7 @@ class Work(NamedTuple):
 
 
 class Scheme(abc.ABC):
-    """A way to multiply. Every scheme runs in XLA. Subclasses are frozen dataclasses."""
+    """A way to multiply. Subclasses are frozen dataclasses."""
 
     @classmethod
     @abc.abstractmethod
@@ -41,9 +43,13 @@ class Scheme(abc.ABC):
     def name(self) -> str:
         """What `explain` calls it."""
 
+
+class XlaScheme(Scheme):
+    """A scheme that XLA can run."""
+
     @abc.abstractmethod
     def multiply(self, a: Matrix, b: Matrix, out_dtype: np.dtype) -> jax.Array:
-        """Returns `a @ b` in XLA, in the type of its sums or else in `out_dtype`."""
+        """Returns `a @ b`, in the type of its sums or else in `out_dtype`."""
 
     @abc.abstractmethod
     def work(self, problem: Problem) -> Work:
@@ -57,16 +63,9 @@ class SplitScheme(Scheme):
 
     Attributes:
       term_dtype: The type of the terms.
-      is_scaled: Whether A's rows and B's columns are scaled before they are split. `split` then
-        takes one plane of scaled float32 values, and only Pack can make the terms.
-      flush_k: Tensor cores truncate as they accumulate, so an accumulator's error grows with K.
-        After so much of K at most, the leading pass is *flushed*: added, with proper rounding, to a
-        total that is kept elsewhere.
     """
 
     term_dtype: ClassVar[np.dtype]
-    is_scaled: ClassVar[bool] = False
-    flush_k: int
 
     @property
     @abc.abstractmethod
@@ -77,11 +76,21 @@ class SplitScheme(Scheme):
     def split(self, side: int, planes: Sequence[jax.Array]) -> Planes:
         """Returns the terms of A (`side` 0) or of B (1), element by element."""
 
+    @property
+    @abc.abstractmethod
+    def packer(self) -> Packer:
+        """What makes the terms before Hopper's GEMM."""
+
+    @property
+    @abc.abstractmethod
+    def accumulation(self) -> Accumulation:
+        """How Hopper's GEMM sums the passes."""
+
+    @property
+    def pairs_tiles(self) -> bool:
+        """Whether two of Hopper's tiles should share each block of their right operand."""
+        return True
+
     def terms(self, side: int) -> int:
         """Returns how many terms A (`side` 0) or B (1) has."""
         return len({terms[side] for terms in self.passes})
-
-    @property
-    def shares_terms(self) -> bool:
-        """Whether a term serves several passes, so that those gain from being made together."""
-        return min(self.terms(0), self.terms(1)) < len(self.passes)

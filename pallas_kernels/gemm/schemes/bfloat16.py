@@ -16,28 +16,41 @@ import numpy as np
 
 from pallas_kernels import bits
 from pallas_kernels.gemm import blocks
+from pallas_kernels.gemm.hopper.accumulation import Accumulation, Together, Unflushed
+from pallas_kernels.gemm.hopper.packing.elementwise import Elementwise
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Matrix, Precision, Problem
-from pallas_kernels.gemm.schemes.base import SplitScheme, Work
+from pallas_kernels.gemm.schemes.base import SplitScheme, Work, XlaScheme
 from pallas_kernels.hardware import H100, Device
 from pallas_kernels.tiers import cdiv
 
+_FLUSH_K = 1024
 _CROSS_BLOCK_K = 16_384  # It bounds the size of the terms that XLA stores.
 
 
 @dataclasses.dataclass(frozen=True)
-class Bfloat16Passes(SplitScheme):
-    """`has_residual` says, for A and for B, whether it is wider than bfloat16."""
+class Bfloat16Passes(SplitScheme, XlaScheme):
+    """The passes that these operands need.
+
+    Attributes:
+      has_residual: Whether A, and whether B, is wider than bfloat16.
+      xla_flush_k: The length of K that XLA gives to one GEMM of the leading pass.
+    """
 
     has_residual: tuple[bool, bool] = (False, False)
+    xla_flush_k: int = _FLUSH_K
 
     term_dtype = BFLOAT16
-    flush_k = 1024
+    packer = Elementwise()
+    pairs_tiles = False
 
     @classmethod
     def of(cls, problem: Problem, precision: Precision, device: Device = H100) -> Self | None:
         if problem.is_wide or precision == "highest" or device.lacks_bfloat16:
             return None
-        return cls((problem.a.dtypes != (BFLOAT16,), problem.b.dtypes != (BFLOAT16,)))
+        a, b = problem.a.dtypes, problem.b.dtypes
+        # The contract allows a float32 twice the error, which Ampere's tensor cores use up.
+        is_relaxed = a == b == (FLOAT32,) and device.accumulates_finely
+        return cls((a != (BFLOAT16,), b != (BFLOAT16,)), _FLUSH_K * (1 + is_relaxed))
 
     @property
     def name(self) -> str:
@@ -47,6 +60,10 @@ class Bfloat16Passes(SplitScheme):
     @property
     def passes(self) -> tuple[tuple[int, int], ...]:
         return ((0, 0),) + ((0, 1),) * self.has_residual[1] + ((1, 0),) * self.has_residual[0]
+
+    @property
+    def accumulation(self) -> Accumulation:
+        return Unflushed() if len(self.passes) == 1 else Together(flush_k=_FLUSH_K)
 
     def split(self, side: int, planes: Sequence[jax.Array]) -> bits.Planes:
         nearest = planes[0].astype(jnp.bfloat16)
@@ -62,8 +79,8 @@ class Bfloat16Passes(SplitScheme):
 
         # Where results are the larger traffic, the cross terms skip the flushes. Elsewhere, short
         # blocks keep the terms in L2.
-        is_large = min(a.shape[-2], b.shape[-1]) >= self.flush_k
-        block = _CROSS_BLOCK_K if is_large else self.flush_k
+        is_large = min(a.shape[-2], b.shape[-1]) >= _FLUSH_K
+        block = _CROSS_BLOCK_K if is_large else _FLUSH_K
         return blocks.sum_over_k(self._multiply_block, a, b, block)
 
     def _multiply_block(self, a: Matrix, b: Matrix) -> jax.Array:
@@ -72,23 +89,13 @@ class Bfloat16Passes(SplitScheme):
 
         x, y = self.split(0, a.planes), self.split(1, b.planes)
         first, *others = (blocks.dot(x[i], y[j], a, b) for i, j in self.passes[1:])
-        cross = finite_part(sum(others, first))
-        # The contract allows two float32 operands twice the error.
-        block = self.flush_k * (2 if a.planes[0].dtype == b.planes[0].dtype == FLOAT32 else 1)
+        cross = blocks.finite_part(sum(others, first))
         leading = Matrix(x[:1], a.transposed), Matrix(y[:1], b.transposed)
-        return blocks.sum_over_k(dot, *leading, block, initial=cross)
+        return blocks.sum_over_k(dot, *leading, self.xla_flush_k, initial=cross)
 
     def work(self, problem: Problem) -> Work:
-        passes, flushes = len(self.passes), cdiv(problem.k, self.flush_k)
+        passes, flushes = len(self.passes), cdiv(problem.k, _FLUSH_K)
         if passes == 1:
             return Work(BFLOAT16, 1, problem.operand_bytes, launches=1)
         traffic = problem.operand_bytes + 6 * problem.values + (8 + 2 * flushes) * problem.outputs
         return Work(BFLOAT16, passes, traffic, launches=5 + 3 * flushes)
-
-
-def finite_part(cross: jax.Array) -> jax.Array:
-    """Returns `cross`, the sum of the passes with a residual, and 0 where it is not finite.
-
-    An infinity has no residual and makes `cross` NaN, while the leading pass is right by itself.
-    """
-    return jnp.where(jnp.abs(cross) < jnp.inf, cross, 0)

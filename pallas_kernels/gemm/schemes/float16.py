@@ -19,10 +19,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import bits
-from pallas_kernels.gemm import blocks
+from pallas_kernels.gemm import blocks, scaling
+from pallas_kernels.gemm.hopper.accumulation import Accumulation, InTurn
+from pallas_kernels.gemm.hopper.packing.scaled import Scaled
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT16, FLOAT32, Matrix, Precision, Problem
-from pallas_kernels.gemm.schemes import scaling
-from pallas_kernels.gemm.schemes.base import SplitScheme, Work
+from pallas_kernels.gemm.schemes.base import SplitScheme, Work, XlaScheme
 from pallas_kernels.hardware import AMPERE, H100, Device
 from pallas_kernels.tiers import cdiv
 
@@ -32,14 +33,14 @@ _CUT_BITS = 13  # Of float32's mantissa, to leave float16's.
 
 
 @dataclasses.dataclass(frozen=True)
-class Float16Passes(SplitScheme):
+class Float16Passes(SplitScheme, XlaScheme):
     """`stretch` is s. It trades the rounding of `far` and `rest` against their extra product."""
 
     stretch: int
     flush_k: int
 
     term_dtype = FLOAT16
-    is_scaled = True
+    packer = Scaled()
 
     @classmethod
     def of(cls, problem: Problem, precision: Precision, device: Device = H100) -> Self | None:
@@ -62,6 +63,10 @@ class Float16Passes(SplitScheme):
     @property
     def passes(self) -> tuple[tuple[int, int], ...]:
         return (0, 0), (1, 1)
+
+    @property
+    def accumulation(self) -> Accumulation:
+        return InTurn(flush_k=self.flush_k, swings=True)
 
     def split(self, side: int, planes: Sequence[jax.Array]) -> bits.Planes:
         (x,) = planes

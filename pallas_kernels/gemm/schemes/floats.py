@@ -9,7 +9,7 @@ import numpy as np
 
 from pallas_kernels.gemm import blocks
 from pallas_kernels.gemm.problem import Matrix, Precision, Problem
-from pallas_kernels.gemm.schemes.base import Scheme, Work
+from pallas_kernels.gemm.schemes.base import Work, XlaScheme
 from pallas_kernels.hardware import H100, Device
 from pallas_kernels.tiers import cdiv
 
@@ -17,16 +17,14 @@ _BLOCK_K = 4096  # It bounds the error of one sum, and the size of the decoded c
 
 
 @dataclasses.dataclass(frozen=True)
-class FloatArithmetic(Scheme):
+class FloatArithmetic(XlaScheme):
     """`dtype` is that of the products and the sums."""
 
     dtype: np.dtype
 
     @classmethod
     def of(cls, problem: Problem, precision: Precision, device: Device = H100) -> Self | None:
-        # It keeps every contract, but is slower than tensor cores wherever those apply.
-        applies = precision == "highest" or problem.is_wide or _is_vector(problem)
-        return cls(problem.sum_dtype) if applies or device.lacks_bfloat16 else None
+        return cls(problem.sum_dtype)  # It keeps every contract.
 
     @property
     def name(self) -> str:

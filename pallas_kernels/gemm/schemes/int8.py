@@ -17,10 +17,9 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import bits
-from pallas_kernels.gemm import blocks
+from pallas_kernels.gemm import blocks, scaling
 from pallas_kernels.gemm.problem import Matrix, Precision, Problem
-from pallas_kernels.gemm.schemes import scaling
-from pallas_kernels.gemm.schemes.base import Scheme, Work
+from pallas_kernels.gemm.schemes.base import Work, XlaScheme
 from pallas_kernels.hardware import H100, Device
 from pallas_kernels.tiers import cdiv
 
@@ -53,7 +52,7 @@ class Integers(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Int8Residues(Scheme):
+class Int8Residues(XlaScheme):
     """`moduli` are coprime, and each takes one pass."""
 
     moduli: tuple[int, ...]

@@ -14,9 +14,10 @@ import jax.experimental.pallas.tpu as pltpu
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.gemm.blocks import finite_part
 from pallas_kernels.gemm.config import Strategy, is_packed
 from pallas_kernels.gemm.problem import BFLOAT16, Matrix, Problem, broadcast_index
-from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes, finite_part
+from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
 from pallas_kernels.rowwise import tpu as row_kernels
 from pallas_kernels.rowwise.rows import Elementwise, Reducer, RowOp, Stream
 from pallas_kernels.rowwise.tiling import Tiling

@@ -142,8 +142,9 @@ def test_generated_puzzles_avoid_the_test_file():
 
 
 def test_stored_copies_form_groups_and_are_never_held_out_puzzles():
-    grids = [text(grid) for grid in solver.solutions((0,) * 16)]
-    near_twins = [grid[:cell] + "." + grid[cell + 1 :] for grid in grids for cell in (0, 5)]
+    near_twins = [
+        text(grid)[:i] + "." + text(grid)[i + 1 :] for _, grid in PUZZLES for i in range(5)
+    ]
     data.build("out", input=save("p", near_twins), count=20, valid_count=100, augment=9)
     train = puzzles("out", "train")
     assert np.load("out/train/all__group_indices.npy").tolist() == list(range(0, 201, 10))

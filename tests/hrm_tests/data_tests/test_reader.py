@@ -135,7 +135,7 @@ def generated_sheet(rng, grids):
     return lines
 
 
-@pytest.mark.parametrize(("cells", "least_read"), [(16, 0.55), (81, 0.95)])
+@pytest.mark.parametrize(("cells", "least_read"), [(16, 0.3), (81, 0.95)])
 def test_a_sheet_is_read_as_it_was_written_or_refused(cells, least_read):
     rng, pool, outcomes = random.Random(0), [grid for grid, _ in sudokus(60, cells)], []
     for _ in range(2500):

@@ -1,0 +1,1 @@
+"""Token mixing: an MLP across positions, in place of attention."""
