@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from benchmarks import report
 from flyte_jax.internal import (
-    BF16X3,
     Case,
     CompiledCall,
     Contender,
@@ -29,6 +28,8 @@ from flyte_jax.internal import (
 
 Field = Callable[[Case], Mapping[str, Contender]]  # The first contender is the one compared with.
 
+_BF16X6 = jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X6
+
 
 @functools.cache
 def contenders(case: Case) -> dict[str, Contender]:
@@ -38,24 +39,31 @@ def contenders(case: Case) -> dict[str, Contender]:
     def narrow(x: Operand) -> jax.Array:
         return x.astype(jnp.bfloat16)
 
-    both = {"fj.matmul": ours(case), "fj.matmul, fast": ours(case.at("fast"))}
+    def at(*precisions: str) -> dict[str, Contender]:
+        return {f"fj.matmul, {precision}": ours(case.at(precision)) for precision in precisions}
+
+    field = {"fj.matmul": ours(case)}
     if case.is_wide or jax.default_backend() == "cpu":  # Its bfloat16 presets are float32 inside.
         name, tolerance = ("float64", 1e-13) if case.is_wide else ("float32", 1e-5)
-        return both | {
-            f"XLA {name}": Contender(dot(case, "highest"), tolerance, values),
-            "decode, then dot": Contender(decode_then("highest"), tolerance),
-        }
-    field = both | float32_products(case, tensor_cores=True)
-    field |= {
-        "XLA bfloat16": Contender(dot(case, "default"), 2e-2, narrow),
-        "decode, then bf16x3": Contender(decode_then(BF16X3), 2e-4),
-    }
-    if min(case.m, case.k, case.n) >= 1024 and case.flops >= 2 * 2048**3:
-        # Twice its time is the limit of two passes.
-        field["XLA float16"] = Contender(
-            dot(case, "default"), 2e-3, lambda x: values(x).astype("float16")
+        return (
+            field
+            | at("fast")
+            | {
+                f"XLA {name}": Contender(dot(case, "highest"), tolerance, values),
+                "decode, then dot": Contender(decode_then("highest"), tolerance),
+            }
         )
-    if case.flops >= 2 * 8192**3:  # What the GPUs without kernels run.
+    field |= at("tensorfloat32", "highest") | float32_products(case, tensor_cores=True)
+    if case.is_complex:
+        return field
+    field["XLA bfloat16"] = Contender(dot(case, "default"), 2e-2, narrow)
+    if case.flops >= 2 * 2048**3:
+        field |= at("fast")
+    if case.explain().fallback:  # A named strategy rules out the guard.
+        field["fj.matmul, bfloat16 passes"] = ours(case, strategy="pack_a_pack_b")
+    if case.flops >= 2 * 8192**3:
+        field["XLA bf16x6"] = Contender(dot(case, _BF16X6), 2e-4, values)
+        # These are what the GPUs without kernels run.
         field["fj.matmul in XLA"] = ours(case, implementation="xla")
         field["fj.matmul in XLA, fast"] = ours(case.at("fast"), implementation="xla")
     return field

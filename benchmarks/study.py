@@ -15,14 +15,14 @@ from absl import app, flags
 import flyte_jax as fj
 from benchmarks import report
 from benchmarks.compare import compare, compile_all, contenders
-from flyte_jax.internal import Case, Contender, Trial, hopper_gpu, ours, store, sweep
+from flyte_jax.internal import Case, Contender, Trial, build, hopper_gpu, ours, store, sweep
 from pallas_kernels.gemm.config import LEFT_BLOCKS, STRATEGIES
 from pallas_kernels.gemm.hopper.schedule import Schedule
 from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
 
 _PARTS = flags.DEFINE_list("parts", "blocks,sizes,formats", "Measure these parts.")
 _FOLDER = flags.DEFINE_string("folder", str(report.RESULTS), "Write study_PART.json here.")
-_LOG = flags.DEFINE_string("log", "build/sweep.jsonl", "Log the sweep here, and resume from it.")
+_LOG = flags.DEFINE_string("log", "build/study.jsonl", "Log the sweep here, and resume from it.")
 
 _BASELINES = "XLA float32", "XLA TF32", "XLA bf16x3", "XLA bfloat16"
 _SIZES = (512, 1024, 2048, 3072, 4096, 8192)
@@ -36,7 +36,10 @@ def blocks() -> list[report.Row]:
     """Each program's time over the register block, and over K block × stages."""
     trials = list(_block_trials())
     workers = min(15, os.cpu_count() or 1)
-    results = sweep([trial for _, trial in trials], Path(_LOG.value), math.inf, workers)
+    in_bfloat16 = functools.partial(build, names_strategy=True)
+    results = sweep(
+        [trial for _, trial in trials], Path(_LOG.value), math.inf, workers, in_bfloat16
+    )
     return [
         {"case": str(trial.case), "varies": varies, **vars(trial.config), **results[trial]}
         for varies, trial in trials

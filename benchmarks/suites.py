@@ -1,8 +1,32 @@
 """The named lists of products that `--cases` accepts."""
 
+import dataclasses
 from collections.abc import Iterable
 
-from flyte_jax.internal import Case
+import jax.numpy as jnp
+
+from flyte_jax.internal import Case, Operand, store
+
+_BAND = "band:"
+
+
+class Band(Case):
+    """The square of the matrix exp(−|i − j| / 100), which every guard refuses."""
+
+    def __str__(self) -> str:
+        return _BAND + super().__str__()
+
+    def random_operands(self, positive: bool = False) -> tuple[Operand, Operand]:
+        def band(rows: int, columns: int, type_name: str) -> Operand:
+            distances = jnp.abs(jnp.arange(rows)[:, None] - jnp.arange(columns)[None])
+            return store(jnp.exp(distances.astype(float) / -100), type_name)
+
+        return band(self.m, self.k, self.a), band(self.k, self.n, self.b)
+
+    @property
+    def tolerance(self) -> float:
+        """The bound on any data. All values are positive, so it bounds the relative error too."""
+        return {"tensorfloat32": 2**-9, "highest": self.k * 2**-24}.get(self.precision, 2**-14)
 
 
 def _cubes(*sizes: int, types: str = "flyte24@flyte24") -> list[str]:
@@ -31,7 +55,10 @@ SUITES = {
     # Those, the ones that XLA serves, and some that flytes lose.
     "gpu": [
         *_SQUARE,
-        *_cubes(4096, 8192, types="float32@float32"),
+        *_cubes(1024, 2048, 4096, 8192, types="float32@float32"),
+        "16x8192x8192:float32@float32",
+        *_cubes(2048, 4096, 8192, types="complex64@complex64"),
+        "band:4096x4096x4096:float32@float32",
         *_SKINNY,
         *_MEDIUM,
         *_OTHER,
@@ -67,5 +94,10 @@ CASES_HELP = (
 
 def parse(names: Iterable[str]) -> list[Case]:
     """Returns the products that `names` spell out, or name as suites."""
-    cases = (Case.parse(case) for name in names for case in SUITES.get(name.strip(), [name]))
+    cases = (_parse(case) for name in names for case in SUITES.get(name.strip(), [name]))
     return list(dict.fromkeys(cases))
+
+
+def _parse(name: str) -> Case:
+    case = Case.parse(name.removeprefix(_BAND))
+    return Band(*dataclasses.astuple(case)) if name.startswith(_BAND) else case

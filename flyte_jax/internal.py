@@ -10,7 +10,7 @@ from flyte_jax._files.names import Filter, named_leaves
 from flyte_jax._measure.cases import Case, Operand, checked_error, exact_product, store, values
 from flyte_jax._measure.contenders import BF16X3, Contender, dot, float32_products, ours
 from flyte_jax._measure.search import device_for, rankings, search_order, summary
-from flyte_jax._measure.sweep import WORKERS, Result, Trial, hopper_gpu, log_entries, sweep
+from flyte_jax._measure.sweep import WORKERS, Result, Trial, build, hopper_gpu, log_entries, sweep
 from flyte_jax._measure.timing import CompiledCall, host_times, machine, measure_kernels, take_turns
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Result",
     "Trial",
     "atomic",
+    "build",
     "checked_error",
     "device_for",
     "dot",

@@ -115,6 +115,20 @@ def tensor_core_passes_on_cpu():
 
 
 @contextlib.contextmanager
+def guarded_first():
+    """Has small products on Hopper take the guarded scheme of large ones."""
+    from pallas_kernels.gemm.hopper import backend
+
+    def estimate(schedule, cores, usual=backend.estimate):
+        return usual(schedule, cores) + 1e6 * (not schedule.scheme.guard)
+
+    jax.clear_caches()
+    with mock.patch.object(backend, "estimate", estimate):
+        yield
+    jax.clear_caches()
+
+
+@contextlib.contextmanager
 def posing_as(device):
     """Has kernels chosen, sized and lowered for `device`, whichever GPU then runs them, if any."""
     from jax.experimental.mosaic.gpu import utils

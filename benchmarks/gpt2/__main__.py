@@ -7,7 +7,7 @@ python -m benchmarks.gpt2 --parts=run --text=FILE
 compile:  seconds to trace, lower and compile a model of the public one's shape.
 accuracy: the public model's logits and greedy tokens, and the temporaries of one token.
 token:    one token after 128 cached ones, for 1 and 16 sequences.
-step:     a training step on 8,192 tokens, on float32 weights, with precision="fast".
+step:     a training step on 8,192 tokens, on float32 weights, lifted at each precision.
 run:      300 AdamW steps on the bytes of a text, with weights and moments in 7 bytes a parameter.
 """
 

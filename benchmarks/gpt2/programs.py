@@ -53,6 +53,17 @@ def one_token(config: GPT2Config, sequences: int, length: int) -> Program:
     return Program(step, (*shapes, _tokens(sequences, 1)), donated=(2,))
 
 
+def loss(config: GPT2Config) -> Callable[[Any, jax.Array], jax.Array]:
+    """`(weights, tokens)` to the mean cross-entropy of each token's prediction of the next."""
+    logits = forward(config, 1, 1).function
+
+    def cross_entropy(weights: Any, tokens: jax.Array) -> jax.Array:
+        predictions = logits(weights, tokens[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(predictions, tokens[:, 1:]).mean()
+
+    return cross_entropy
+
+
 def training_step(
     config: GPT2Config, optimizer: optax.GradientTransformation, sequences: int, length: int
 ) -> Program:
@@ -60,15 +71,11 @@ def training_step(
 
     Each sequence has `length + 1` tokens: the model reads `length`, and predicts each one's next.
     """
-    logits, (shapes, _), _ = forward(config, sequences, length)
-
-    def loss(weights: Any, tokens: jax.Array) -> jax.Array:
-        predictions = logits(weights, tokens[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(predictions, tokens[:, 1:]).mean()
+    shapes, objective = weight_shapes(config), loss(config)
 
     def step(state: tuple[Any, Any], tokens: jax.Array) -> tuple[tuple[Any, Any], jax.Array]:
         weights, moments = state
-        value, grads = jax.value_and_grad(loss)(weights, tokens)
+        value, grads = jax.value_and_grad(objective)(weights, tokens)
         updates, moments = optimizer.update(grads, moments, weights)
         return (optax.apply_updates(weights, updates), moments), value
 

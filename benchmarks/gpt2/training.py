@@ -16,42 +16,46 @@ from benchmarks.gpt2 import contenders, programs, weights
 from benchmarks.gpt2.contenders import HIGHEST, at_precision, checked_error
 from benchmarks.gpt2.model import GPT2Config
 
-FAST, COMPRESSED = "float32, lifted fast", "flyte24, flyte16 moments, lifted"
+TF32, COMPRESSED = "float32, TF32", "flyte24, flyte16 moments, lifted"
+LIFTED, LIFTED_TF32, LIFTED_HIGHEST = "lifted", "lifted, tensorfloat32", "lifted under highest"
 
 # Errors of the gradient that show a contender to be broken.
-_TOLERANCES = {FAST: 1e-3}
-_RATE, _DECAY = 5e-4, 0.1
+_TOLERANCES = {HIGHEST: 1e-4, LIFTED_HIGHEST: 1e-4, LIFTED: 1e-3, TF32: 1e-2, LIFTED_TF32: 1e-2}
+_RATE, _B1, _DECAY = 5e-4, 0.9, 0.1
 _HELD_OUT_BATCHES = 8
 
 
 def step_contenders(config: GPT2Config, sequences: int, length: int) -> dict[str, programs.Program]:
     program = programs.training_step(config, _adamw(_RATE), sequences, length)
+
+    def lifted(precision: Any) -> programs.Program:
+        return program._replace(function=fj.lift(program.function, precision))
+
     return {
         HIGHEST: at_precision(program, "highest"),
-        FAST: program._replace(function=fj.lift(program.function, precision="fast")),
+        TF32: program,
+        LIFTED_HIGHEST: at_precision(lifted("high"), "highest"),
+        LIFTED: lifted("high"),
+        LIFTED_TF32: lifted("tensorfloat32"),
     }
 
 
 def one_step(config: GPT2Config, sequences: int, length: int) -> Iterator[report.Row]:
     """Times a whole AdamW step on plain float32 weights."""
     plain = weights.random_weights(config)
-    state = plain, jax.jit(_adamw(_RATE).init)(plain)
     rng = np.random.default_rng(0)
     tokens = jnp.asarray(rng.integers(config.vocabulary, size=(sequences, length + 1)), jnp.int32)
     steps = contenders.compile_all(step_contenders(config, sequences, length))
+    exact = _exact_gradient(config, plain, tokens)
+    state = plain, jax.jit(_adamw(_RATE).init)(plain)
     calls = {name: functools.partial(step, state, tokens) for name, step in steps.items()}
 
-    def gradient(name: str) -> Any:
+    def error(name: str) -> float:
         """After one step, Adam's first moment is the gradient times a constant."""
         (_, moments), _ = calls[name]()
-        return optax.tree.get(moments, "mu")
+        return checked_error(optax.tree.get(moments, "mu"), exact, _TOLERANCES[name], name)
 
-    exact = gradient(HIGHEST)
-    errors = {
-        name: checked_error(gradient(name), exact, _TOLERANCES[name], name)
-        for name in calls.keys() - {HIGHEST}
-    }
-    del exact
+    errors = {name: error(name) for name in calls}
     times, work = timing.measure(calls, rounds=3), f"a step on {sequences * length:,} tokens"
     for name, step in steps.items():
         yield {
@@ -60,10 +64,30 @@ def one_step(config: GPT2Config, sequences: int, length: int) -> Iterator[report
             "parameters": contenders.count(plain),
             "microseconds": times[name],
             "speedup": times[HIGHEST] / times[name],
-            "gradient_error": errors.get(name),
+            "speedup_on_tf32": times[TF32] / times[name],
+            "gradient_error": errors[name],
             "peak_bytes": timing.peak_bytes(step),
         }
-    yield from contenders.profile(work, FAST, calls[FAST])
+    for name in TF32, LIFTED_HIGHEST, LIFTED_TF32:
+        yield from contenders.profile(work, name, calls[name])
+
+
+def _exact_gradient(config: GPT2Config, plain: Any, tokens: jax.Array) -> Any:
+    """Returns Adam's first moment after one step in float64, rounded to float32.
+
+    It takes one sequence at a time, so that it fits where the float32 step does.
+    """
+    loss = programs.loss(config)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def add(total: Any, plain: Any, sequence: jax.Array) -> Any:
+        wide = jax.tree.map(lambda x: x.astype(jnp.float64), plain)
+        return jax.tree.map(jnp.add, total, jax.grad(loss)(wide, sequence[None]))
+
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
+        total = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float64), plain)
+        total = functools.reduce(lambda total, row: add(total, plain, row), tokens, total)
+        return jax.tree.map(lambda x: (x * (1 - _B1) / len(tokens)).astype(jnp.float32), total)
 
 
 def run_contenders(
@@ -128,7 +152,7 @@ def run(
 
 
 def _adamw(rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-    return optax.adamw(rate, weight_decay=_DECAY)
+    return optax.adamw(rate, _B1, weight_decay=_DECAY)
 
 
 @jax.jit

@@ -92,7 +92,7 @@ def products(small: bool) -> list[Product]:
         Product(Case(32, long_k, 64), positive=True),
         # The result is so large that cuBLAS does not split K, which would shorten its runs.
         Product(Case(large // 2, large // 2, large // 2, "float32", "float32"), positive=True),
-        Product(Case(large, large, large), ("high", "fast")),
+        Product(Case(large, large, large), ("high", "fast", "tensorfloat32", "highest")),
     ]
 
 

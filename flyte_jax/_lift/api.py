@@ -29,8 +29,8 @@ def lift(function: Callable[..., Any], precision: Precision = "high") -> Callabl
       function: Its arguments and results are pytrees, in which leaves other than flytes and JAX
         arrays pass as they are. It may itself be a pytree that holds flytes, as an Equinox or NNX
         module is.
-      precision: That of `fj.matmul`, for every product that names neither `HIGHEST` nor a dot
-        algorithm, those of ordinary floats included.
+      precision: That of `fj.matmul`, for products of flytes, real floats and complex numbers. A
+        product that names `HIGHEST` takes "highest", and one that names a dot algorithm stays.
 
     Returns:
       A function with the same arguments and results. A flyte that it was given comes back decoded.
@@ -57,8 +57,8 @@ def explain_lift(
 
     Returns:
       A report to print. Each of its `products` has `operands`, `weights`, `precision`,
-      `implementation`, `scheme`, `reason` and `source`. Each of its `weights` has `name`, `format`,
-      `shape`, `products`, and the reasons for which it is `decoded` whole or `copied`.
+      `implementation`, `scheme`, `fallback`, `reason` and `source`. Each of its `weights` has
+      `name`, `format`, `shape`, `products`, and the reasons why it is `decoded` whole or `copied`.
     """
     recorder = Recorder()
     interpreter = Interpreter(rules.apply, _checked(function, precision), recorder)

@@ -46,16 +46,14 @@ def dot_general(
 def _obstacle(equation: JaxprEqn, has_flytes: bool) -> str | None:
     """Says why a product does not go to `matmul`, if it does not."""
     a, b, result = involved = types([*equation.invars, *equation.outvars])
-    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in involved):
-        return "it is not of real floats"
+    if not all(jnp.issubdtype(x.dtype, jnp.inexact) for x in involved):
+        return "it is not of floats"
     if not isinstance(equation.params["precision"], tuple | None):
         return "it names a dot algorithm"
     if any(map(_is_partial_sum, involved)):
         return "its sharding is reduced or unreduced"
     if has_flytes:
         return None
-    if _names_highest(equation):
-        return "it names the highest precision"
     if max(a.dtype.itemsize, b.dtype.itemsize) <= 2:
         return "neither operand is wider than 16 bits"
     return "its result is weakly typed" if result.weak_type else None

@@ -25,6 +25,7 @@ class Product:
       precision: That of `fj.matmul`, or None if the product is left as it is.
       implementation: The back end that runs it.
       scheme: How that multiplies.
+      fallback: The scheme that runs instead if the guard refuses the data. Empty with no guard.
       reason: Why.
       source: The line of the function's code that it comes from.
     """
@@ -34,6 +35,7 @@ class Product:
     precision: Precision | None
     implementation: Implementation
     scheme: str
+    fallback: str
     reason: str
     source: str
 
@@ -106,11 +108,8 @@ class Recorder:
         )
         weights = tuple(name for x in operands if precision for name in x.sources)
         source = source_info_util.summarize(equation.source_info)
-        self._products.append(
-            Product(
-                described, weights, precision, how.implementation, how.scheme, how.reason, source
-            )
-        )
+        facts = how.implementation, how.scheme, how.fallback, how.reason
+        self._products.append(Product(described, weights, precision, *facts, source))
 
     def decoded(self, views: Sequence[View], reason: str) -> None:
         for name in _whole_flytes(views):

@@ -19,7 +19,7 @@ from pallas_kernels.hardware import H100, Device
 
 Operand = fj.FlyteArray | jax.Array
 
-_BITS = {"bfloat16": 16, "float32": 32, "float64": 64} | {
+_BITS = {"bfloat16": 16, "float32": 32, "complex64": 32, "float64": 64} | {
     f"flyte{n}": n for n in (16, 24, 40, 48, 56)
 }
 _TYPE, _SIZE = "|".join(_BITS), "[1-9][0-9]{0,8}"
@@ -75,17 +75,24 @@ class Case:
         return max(_BITS[self.a], _BITS[self.b]) > 32
 
     @property
+    def is_complex(self) -> bool:
+        return "complex64" in (self.a, self.b)
+
+    @property
     def tolerance(self) -> float:
         """The accuracy contract. For two 16-bit operands, that of one hardware accumulator."""
         widths = _BITS[self.a], _BITS[self.b]
         if self.precision == "fast" and (wide := [bits for bits in widths if 32 < bits < 64]):
             return 2.0 ** (11 - max(wide))  # The rounding of the wider flyte.
-        return {16: 1e-4, 24: 5e-6, 32: 1e-5}.get(max(widths), 1e-13)
+        if self.is_wide:
+            return 1e-13
+        usual = {16: 1e-4, 24: 5e-6, 32: 1e-5}[max(widths)]
+        real = {"tensorfloat32": 5e-4, "highest": 1e-6}.get(self.precision, usual)
+        return real * (1 + self.is_complex)
 
     @property
     def result_type(self) -> jax.ShapeDtypeStruct:
-        dtype = np.float64 if self.is_wide else np.float32
-        return jax.ShapeDtypeStruct(self.shape(self.m, self.n), dtype)
+        return jax.ShapeDtypeStruct(self.shape(self.m, self.n), self.problem.sum_dtype)
 
     def shape(self, rows: int, columns: int) -> tuple[int, ...]:
         return (self.batch, rows, columns) if self.batch > 1 else (rows, columns)
@@ -110,13 +117,16 @@ class Case:
 
     def random_operands(self, positive: bool = False) -> tuple[Operand, Operand]:
         """Returns normal operands, or uniform ones in [0, 1), as they are stored."""
-        draw = jax.random.uniform if positive else jax.random.normal
+
+        def draw(seed: int, shape: tuple[int, int], type_name: str) -> Operand:
+            key, full = jax.random.key(seed), self.shape(*shape)
+            if positive:
+                return store(jax.random.uniform(key, full), type_name)
+            dtype = np.complex64 if type_name == "complex64" else float
+            return store(jax.random.normal(key, full, dtype), type_name)
+
         b_shape = (self.n, self.k) if self.transposed else (self.k, self.n)
-        a, b = (
-            draw(jax.random.key(seed), self.shape(*shape))
-            for seed, shape in enumerate([(self.m, self.k), b_shape])
-        )
-        return store(a, self.a), store(b, self.b)
+        return draw(0, (self.m, self.k), self.a), draw(1, b_shape, self.b)
 
     def oriented(self, a: Any, b: Any) -> tuple[Any, Any]:
         return a, b.mT if self.transposed else b
@@ -143,16 +153,20 @@ def values(x: Operand) -> jax.Array:
 
 
 def exact_product(a: jax.Array, b: jax.Array) -> np.ndarray:
-    return np.asarray(a, np.float64) @ np.asarray(b, np.float64)
+    return _widen(a) @ _widen(b)
 
 
 def checked_error(result: ArrayLike, exact: np.ndarray, tolerance: float, name: str) -> float:
     """Returns the relative error of `result`, or raises if it is too large."""
-    distance = np.linalg.norm(np.asarray(result, np.float64) - exact)
+    distance = np.linalg.norm(_widen(result) - exact)
     error = float(distance / np.linalg.norm(exact)) if distance else 0.0
     if not error <= tolerance:
         raise ArithmeticError(f"{name} has an error of {error:.1e}, above {tolerance:.0e}.")
     return error
+
+
+def _widen(x: ArrayLike) -> np.ndarray:
+    return np.asarray(x, np.complex128 if np.iscomplexobj(x) else np.float64)
 
 
 def _spread(size: int) -> np.ndarray:

@@ -11,6 +11,9 @@ from flyte_jax._measure.cases import Case, Operand, values
 
 BF16X3 = jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3
 
+# Where XLA's own dot runs, the error is XLA's.
+_XLA_TOLERANCES = {"float32 arithmetic": 5e-6, "complex64 arithmetic": 1e-5, "one TF32 pass": 2e-3}
+
 
 def _same(x: Operand) -> Operand:
     return x
@@ -31,12 +34,14 @@ def ours(case: Case, **options: Any) -> Contender:
         choice = case.explain(**options)
     ran = " ".join(filter(None, [choice.implementation, choice.strategy]))
     multiply = functools.partial(case.multiply, **options)
-    return Contender(multiply, case.tolerance, _same, f"{ran}, {choice.scheme}")
+    is_xlas_dot = choice.implementation == "xla" and not case.is_wide
+    tolerance = max(case.tolerance, _XLA_TOLERANCES.get(choice.scheme, 0) * is_xlas_dot)
+    return Contender(multiply, tolerance, _same, f"{ran}, {choice.scheme}")
 
 
 def dot(case: Case, precision: Any) -> Callable[[Any, Any], jax.Array]:
     """Returns `jnp.matmul` at `precision`, for plain operands in the case's stored order."""
-    sums = jnp.float64 if case.is_wide else jnp.float32
+    sums = case.problem.sum_dtype
     matmul = functools.partial(jnp.matmul, precision=precision, preferred_element_type=sums)
     return lambda a, b: matmul(*case.oriented(a, b))
 
@@ -46,5 +51,6 @@ def float32_products(case: Case, tensor_cores: bool) -> dict[str, Contender]:
     products = {"XLA float32": Contender(dot(case, "highest"), 1e-5, values)}
     if tensor_cores:
         products["XLA TF32"] = Contender(dot(case, "default"), 2e-3, values)
+    if tensor_cores and not case.is_complex:
         products["XLA bf16x3"] = Contender(dot(case, BF16X3), 2e-4, values)
     return products

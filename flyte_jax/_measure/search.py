@@ -20,6 +20,8 @@ def device_for(cases: Sequence[Case]) -> hardware.Device:
     """Returns the GPU on which to tune, or raises ValueError if it or a case has no kernel."""
     if wide := [str(case) for case in cases if case.is_wide]:
         raise ValueError(f"{wide[0]} runs in XLA, which has no config. Leave it out.")
+    if complex_ := [case for case in cases if case.is_complex]:
+        raise ValueError(f"{complex_[0]} runs as a batch of three float32 products. Tune those.")
     return hopper_gpu()
 
 

@@ -72,11 +72,15 @@ def hopper_gpu() -> hardware.Device:
     return gpu
 
 
-def build(trial: Trial) -> Callable[[], Result]:
-    """Compiles a trial, and returns the function that checks and times it."""
+def build(trial: Trial, names_strategy: bool = False) -> Callable[[], Result]:
+    """Compiles a trial, and returns the function that checks and times it.
+
+    Naming the strategy beside the config rules out the schemes that have a guard.
+    """
     case, config = trial
     make_operands, sample_result = _compile_helpers(case)
-    multiply = jax.jit(functools.partial(case.multiply, config=config))
+    strategy = config.strategy if names_strategy else None
+    multiply = jax.jit(functools.partial(case.multiply, config=config, strategy=strategy))
     compiled = multiply.lower(*jax.eval_shape(case.random_operands)).compile()
 
     def run() -> Result:

@@ -25,6 +25,8 @@ from pallas_kernels.gemm.request import Explanation, Request
 
 Labels = tuple[int, ...]
 
+_WIDE = jnp.float64, jnp.complex128
+
 
 class MatrixLayout(NamedTuple):
     """How a stored operand becomes a batch of matrices.
@@ -172,7 +174,7 @@ def _matmul_arguments(
     contraction: Contraction, a: Any, b: Any
 ) -> tuple[Matrix, Matrix, Any, Request]:
     dtype = contraction.result.dtype
-    if dtype == jnp.float64 and dtype not in (a.dtype, b.dtype):
+    if dtype in _WIDE and a.dtype not in _WIDE and b.dtype not in _WIDE:
         # `matmul` sums in the type of the wider operand.
         a, b = (a, b.astype(dtype)) if is_flyte(a) else (a.astype(dtype), b)
     x, y = map(_matrices, (a, b), contraction.sides)

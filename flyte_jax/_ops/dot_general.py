@@ -30,8 +30,9 @@ def dot_general(
       a: The left operand.
       b: The right operand.
       dimension_numbers: `((a_contracted, b_contracted), (a_batch, b_batch))`.
-      precision: One of `fj.matmul`'s. JAX's `HIGHEST` means "highest", and its lower ones "high".
-        None follows `jax.default_matmul_precision` in the same way.
+      precision: One of `fj.matmul`'s. JAX's `HIGHEST` means "highest", and its lower ones "high",
+        even the one that JAX calls "tensorfloat32". None follows `jax.default_matmul_precision`
+        in the same way.
       preferred_element_type: The type of the result. By default the decoded types are promoted.
       out_sharding: The sharding of the result over Explicit mesh axes.
 
@@ -61,7 +62,7 @@ def _as_precision(precision: Any) -> Precision:
     if precision is None:
         is_highest = jax.config.jax_default_matmul_precision in ("highest", "float32")
         return "highest" if is_highest else "high"
-    if precision in get_args(Precision):
+    if precision in get_args(Precision) and precision != "tensorfloat32":  # That is JAX's name too.
         return precision
     try:
         pair = precision if isinstance(precision, tuple | list) else [precision]

@@ -21,19 +21,18 @@ def matmul(
     implementation: Implementation | None = None,
     config: Config | None = None,
 ) -> jax.Array:
-    """Returns `a @ b` for flytes and ordinary floats, with the shapes of `jnp.matmul`.
+    """Returns `a @ b` for flytes, floats and complex numbers, with the shapes of `jnp.matmul`.
 
     A strategy, implementation or config that is named either runs or raises.
 
     Args:
       a: The left operand.
       b: The right operand.
-      precision: "high" has a relative error of at most 5e-6, or 1e-5 with a float32 operand.
-        "fast" takes fewer passes where that pays. Each output's error is then small beside the
-        norms of its row and column, but not beside its own terms; see docs/fast.md.
-        "highest" is float32 arithmetic on the decoded values.
+      precision: "tensorfloat32" has TF32's accuracy, "high" a relative error of at most 5e-6 (1e-5
+        with a float32 operand), and "highest" float32's accuracy. Each holds on any data. "fast" is
+        "high" without its guard, and can be wrong on ill-scaled data. See docs/guides/precision.md.
       out_dtype: The type of the result. By default it is that of the sums: float32, or float64 if
-        an operand decodes to it.
+        an operand decodes to it, or the complex type of that width.
       strategy: Where the kernel converts each operand, such as "kern_a_pack_b".
       implementation: "mosaic_gpu", "mosaic_gpu_mma", "mosaic_tpu" or "xla". None picks the fastest
         that applies.
@@ -55,8 +54,9 @@ def explain(
 ) -> Explanation:
     """Says what `matmul` runs on each device for these arguments, and why, or raises as it would.
 
-    The result has `implementation`, `scheme`, `strategy`, `config`, `smem_bytes` and `reason`. Only
-    shapes, types and placements are read, so operands may be tracers or from `jax.eval_shape`.
+    The result has `implementation`, `scheme`, `fallback`, `strategy`, `config`, `smem_bytes` and
+    `reason`. Only shapes, types and placements are read, so the operands may be tracers or come
+    from `jax.eval_shape`.
     """
     request = Request(precision, implementation, strategy, config)
     return operands.explain(as_matrix(a, "a"), as_matrix(b, "b"), out_dtype, request)

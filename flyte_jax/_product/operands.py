@@ -26,12 +26,12 @@ def multiply(
 ) -> jax.Array:
     """Returns `a @ b`, with the shapes of `jnp.matmul`. Either operand may be a vector."""
     request, device = _request_for((a, b), request), hardware.target(a, b)
-    return _matmul(a, b, _check_out_dtype(out_dtype), request, device)
+    return _matmul(a, b, _check_out_dtype((a, b), out_dtype), request, device)
 
 
 def explain(a: Matrix, b: Matrix, out_dtype: DTypeLike | None, request: Request) -> Explanation:
     """Says what `multiply` runs on each device for these arguments, or raises as it would."""
-    request, out_dtype = _request_for((a, b), request), _check_out_dtype(out_dtype)
+    request, out_dtype = _request_for((a, b), request), _check_out_dtype((a, b), out_dtype)
     mesh, device = sharding.mesh_of(a, b), hardware.target(a, b)
     x, y = jax.eval_shape(_align, a.untapped, b.untapped)
     if sharding.is_mixed(mesh):
@@ -41,9 +41,8 @@ def explain(a: Matrix, b: Matrix, out_dtype: DTypeLike | None, request: Request)
     note = f" Each device multiplies {x.shape} by {y.shape}." if mesh.explicit_axes else ""
     if sharding.divides_automatically(mesh):
         note += " The compiler divides it over the Auto axes, and each shard is chosen for afresh."
-    x, y = jax.eval_shape(lambda x, y: gemm.fold_batch(x, y)[:2], x, y)
-    problem = Problem.of(x, y) if out_dtype is None else Problem.of(x, y, out_dtype)
-    choice = gemm.explain(Call(problem, request), device)
+    x, y = jax.eval_shape(lambda x, y: gemm.simplify(x, y)[:2], x, y)
+    choice = gemm.explain(Call(gemm.problem_of(x, y, out_dtype), request), device)
     return dataclasses.replace(choice, reason=choice.reason + note)
 
 
@@ -63,9 +62,9 @@ def plain_matrix(x: Any, name: str) -> Matrix:
     if not isinstance(x, jax.Array | jax.ShapeDtypeStruct):
         x = np.asarray(x)
         x = x.astype(x.dtype.newbyteorder("="), copy=False)  # JAX takes native byte order only.
-    if not jnp.issubdtype(x.dtype, jnp.floating):
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
         raise TypeError(
-            f"matmul multiplies flytes and real floats, but {name} has type {x.dtype}. Convert it "
+            f"matmul multiplies flytes and floats, but {name} has type {x.dtype}. Convert it "
             f"first, for example with {name}.astype(jnp.float32)."
         )
     return Matrix((x,))
@@ -113,12 +112,16 @@ def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
         raise ValueError(f"{got}: each pair of batch axes must be equal, or one of them 1.")
 
 
-def _check_out_dtype(out_dtype: DTypeLike | None) -> np.dtype | None:
+def _check_out_dtype(operands: Sequence[Matrix], out_dtype: DTypeLike | None) -> np.dtype | None:
     if out_dtype is None:
         return None
     dtype = out_dtype.dtype if isinstance(out_dtype, Format) else jnp.dtype(out_dtype)
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"Got out_dtype={dtype}. Use a real floating-point type, such as float32.")
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"Got out_dtype={dtype}. Use a floating-point type, such as float32.")
+    if dtype.kind != "c" and any(x.planes[0].dtype.kind == "c" for x in operands):
+        raise TypeError(
+            f"Got out_dtype={dtype} for a complex product. Use complex64, and take its .real."
+        )
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ValueError(f"out_dtype={dtype} needs jax_enable_x64. Turn that on, or use float32.")
     return dtype

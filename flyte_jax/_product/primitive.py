@@ -44,7 +44,9 @@ def product(
         *leaves, program=program, tree=tree, plan=plan, request=request, device=device
     )
     # XLA drops the factor. `checkify` looks for NaN only after JAX's own operations.
-    return (out * 1).astype(out_dtype)
+    out = out * 1
+    # A real operand's gradient is the real part of a complex product.
+    return (out if out_dtype.kind == "c" else out.real).astype(out_dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))

@@ -23,16 +23,23 @@ def decode(a: Matrix, b: Matrix) -> tuple[jax.Array, jax.Array]:
     return bits.join(a.planes).astype(dtype), bits.join(b.planes).astype(dtype)
 
 
-def dot(x: jax.Array, y: jax.Array, a: Matrix, b: Matrix, result: np.dtype = FLOAT32) -> jax.Array:
+def dot(
+    x: jax.Array,
+    y: jax.Array,
+    a: Matrix,
+    b: Matrix,
+    result: np.dtype = FLOAT32,
+    precision: str = "highest",
+) -> jax.Array:
     """Multiplies `x` and `y`, which are stored as `a` and `b` are.
 
-    Terms of 16 bits or fewer multiply on tensor cores, to a `result` of that type. Every dot names
-    its precision, or it would follow the caller's `jax.default_matmul_precision`.
+    Terms of 16 bits or fewer multiply on tensor cores, to a `result` of that type, and wider values
+    at JAX's `precision`. Every dot names one, or it would follow `jax.default_matmul_precision`.
     """
     subscripts = f"...{'km' if a.transposed else 'mk'},...{'nk' if b.transposed else 'kn'}->...mn"
     if x.dtype.itemsize <= 2:
         return jnp.einsum(subscripts, x, y, precision="default", preferred_element_type=result)
-    return jnp.einsum(subscripts, x, y, precision="highest")
+    return jnp.einsum(subscripts, x, y, precision=precision)
 
 
 def finite_part(cross: jax.Array) -> jax.Array:

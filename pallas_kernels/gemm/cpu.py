@@ -15,6 +15,8 @@ _TERMS_PER_PASS = 4  # With one, the partial sums would move more bytes than the
 def gemm(a: Matrix, b: Matrix) -> jax.Array:
     """Returns `a @ b`, in the type of its sums."""
     problem = Problem.of(a, b)
+    if problem.is_plain and min(problem.m, problem.n) > 1:
+        return float_dot(a, b)  # There is nothing to decode, and XLA's dot has its own blocks.
     axis, larger = (-2, problem.a) if problem.m > problem.n else (-1, problem.b)
     # With little arithmetic, the block lies along the stored rows. With much, few sums are stored.
     is_deep = larger.k_major or min(problem.m, problem.n) >= 128

@@ -14,9 +14,10 @@ from pallas_kernels.bits import Planes
 from pallas_kernels.tiers import CHUNK_BYTES
 
 T = TypeVar("T")
-Precision = Literal["fast", "high", "highest"]
+Precision = Literal["tensorfloat32", "fast", "high", "highest"]
 
 BFLOAT16, FLOAT16, FLOAT32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
+COMPLEX64 = np.dtype(jnp.complex64)
 
 _SHORT_K = 16  # Up to here, float32 arithmetic takes less time than writing the result.
 
@@ -27,7 +28,7 @@ class Matrix:
     """A batch of matrices, held as planes. Transposing it moves nothing.
 
     Attributes:
-      planes: The planes of a flyte, or one array of floats.
+      planes: The planes of a flyte, or one array of real or complex floats.
       transposed: Whether the last two axes of the planes are the columns and the rows.
       is_flyte: Whether it is one. The planes do not tell a flyte16 from a bfloat16.
       tap: The array that takes a differentiated flyte's derivative. Its values are never read. So
@@ -89,7 +90,12 @@ class MatrixType:
 
     @property
     def is_wide(self) -> bool:
-        return self.itemsize > FLOAT32.itemsize
+        """Whether it has more bits than a float32, in each part if it is complex."""
+        return self.itemsize > FLOAT32.itemsize * (1 + self.is_complex)
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtypes[0].kind == "c"
 
     def as_stored(self, outer: T, k: T) -> tuple[T, T]:
         """Puts two things, for the axis that is kept and for K, in the order of the stored axes."""
@@ -137,8 +143,28 @@ class Problem:
         return self.a.is_wide or self.b.is_wide
 
     @property
+    def is_complex(self) -> bool:
+        return self.a.is_complex or self.b.is_complex
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether both operands are real, and no wider than float32."""
+        return not (self.is_wide or self.is_complex)
+
+    @property
+    def is_bfloat16(self) -> bool:
+        """Whether both operands are bfloat16, so that one pass multiplies them exactly."""
+        return self.a.dtypes == self.b.dtypes == (BFLOAT16,)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether both operands have the type of the sums, so that nothing needs decoding."""
+        return self.a.dtypes == self.b.dtypes == (self.sum_dtype,)
+
+    @property
     def sum_dtype(self) -> np.dtype:
-        return np.dtype(jnp.float64) if self.is_wide else FLOAT32
+        size = FLOAT32.itemsize * (1 + self.is_wide)
+        return np.dtype(f"c{2 * size}" if self.is_complex else f"f{size}")
 
     @property
     def is_thin(self) -> bool:
@@ -152,9 +178,11 @@ class Problem:
         XLA multiplies such a product in float32 whatever its precision, and programs rely on that,
         as for the angles of rotary positions. Two bfloat16 operands lose nothing in their one pass.
         """
-        a, b = self.a.dtypes, self.b.dtypes
-        is_plain_vector = (self.m == 1 and b == (FLOAT32,)) or (self.n == 1 and a == (FLOAT32,))
-        return is_plain_vector or (self.k <= _SHORT_K and not a == b == (BFLOAT16,))
+        plain = (FLOAT32,), (COMPLEX64,)
+        has_plain_matrix = (self.m == 1 and self.b.dtypes in plain) or (
+            self.n == 1 and self.a.dtypes in plain
+        )
+        return has_plain_matrix or (self.k <= _SHORT_K and not self.is_bfloat16)
 
     @property
     def is_empty(self) -> bool:

@@ -7,10 +7,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from pallas_kernels import dispatch
 from pallas_kernels.gemm import blocks
 from pallas_kernels.gemm.hopper.backend import HOPPER
+from pallas_kernels.gemm.hopper.complex import HOPPER_COMPLEX
 from pallas_kernels.gemm.mma import MMA
 from pallas_kernels.gemm.problem import Matrix, Problem
 from pallas_kernels.gemm.request import Call, Explanation, GemmBackend, Request
@@ -19,6 +21,9 @@ from pallas_kernels.gemm.xla import XLA
 from pallas_kernels.hardware import Device
 
 BACKENDS = HOPPER, MMA, TPU, XLA
+COMPLEX_BACKENDS = HOPPER_COMPLEX, XLA  # For two complex operands.
+
+Finish = Callable[[jax.Array], jax.Array]
 
 
 def gemm(
@@ -30,16 +35,22 @@ def gemm(
     on_mixed_mesh: bool = False,
 ) -> jax.Array:
     """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast."""
-    a, b, unfold = (a, b, lambda out: out) if on_mixed_mesh else fold_batch(a, b)
-    call = Call(Problem.of(a, b, out_dtype), request, on_mixed_mesh)
+    a, b, finish = (a, b, lambda out: out) if on_mixed_mesh else simplify(a, b)
+    call = Call(problem_of(a, b, out_dtype), request, on_mixed_mesh)
     choice = _choose(call, device)
-    if call.problem.is_empty:
-        return unfold(blocks.zeros(a, b).astype(out_dtype))
-    return unfold(choice.run(call, a, b))
+    out = blocks.zeros(a, b) if call.problem.is_empty else choice.run(call, a, b)
+    return finish(out).astype(out_dtype)
+
+
+def problem_of(a: Matrix, b: Matrix, out_dtype: np.dtype | None) -> Problem:
+    """Returns the problem of simplified operands. Only a real result is rounded by its back end."""
+    if out_dtype is None or out_dtype.kind == "c":
+        out_dtype = Problem.of(a, b).sum_dtype
+    return Problem.of(a, b, out_dtype)
 
 
 def explain(call: Call, device: Device) -> Explanation:
-    """Says what `gemm` runs on `device`, once the batch is folded, or raises as it does."""
+    """Says what `gemm` runs on `device`, once the operands are simplified, or raises as it does."""
     choice = _choose(call, device)
     choice.check_platform(device)
     if call.problem.is_empty:
@@ -54,14 +65,28 @@ def _choose(call: Call, device: Device) -> dispatch.Choice:
     # The gradient of a weight is as large as the weight, however few rows it multiplied.
     if named == MMA.name and call.request.is_derivative and MMA.obstacle(call, device):
         named = None
-    return dispatch.choose(BACKENDS, call, device, named)
+    backends = COMPLEX_BACKENDS if call.problem.is_complex else BACKENDS
+    return dispatch.choose(backends, call, device, named)
 
 
-def fold_batch(a: Matrix, b: Matrix) -> tuple[Matrix, Matrix, Callable[[jax.Array], jax.Array]]:
-    """Makes one product of a batch that shares an operand, so that the operand is read once.
+def simplify(a: Matrix, b: Matrix) -> tuple[Matrix, Matrix, Finish]:
+    """Returns the operands that a back end takes, and a function from their product to `a @ b`.
 
-    Returns the new operands, and a function that gives their product the shape of the old one.
+    A complex operand beside a real one becomes a batch of its two parts.
     """
+    problem = Problem.of(a, b)
+    if problem.a.is_complex == problem.b.is_complex:
+        return _fold_batch(a, b)
+
+    def parts(x: jax.Array) -> jax.Array:
+        return jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x[None]
+
+    a, b, unfold = _fold_batch(a.map(parts), b.map(parts))
+    return a, b, lambda out: lax.complex(*unfold(out))
+
+
+def _fold_batch(a: Matrix, b: Matrix) -> tuple[Matrix, Matrix, Finish]:
+    """Makes one product of a batch that shares an operand, so that the operand is read once."""
     (*a_batch, m, k), (*b_batch, _, n) = a.shape, b.shape
 
     def folds(x: Matrix, other_batch: list[int]) -> bool:

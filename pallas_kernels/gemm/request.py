@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 from pallas_kernels import dispatch
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.gemm.config import Config, Strategy, check_strategy
-from pallas_kernels.gemm.problem import BFLOAT16, Precision, Problem
+from pallas_kernels.gemm.problem import Precision, Problem
 from pallas_kernels.hardware import Device
 
 
@@ -64,7 +64,17 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """What will run. Only a kernel has a strategy, only a GPU's SMEM, and Hopper's a config."""
+    """What will run.
+
+    Attributes:
+      implementation: The back end.
+      reason: Why that one, and why that scheme.
+      strategy: Where a kernel converts each operand.
+      config: The parameters of Hopper's kernel.
+      smem_bytes: The shared memory of one program of a GPU kernel.
+      scheme: How it multiplies, such as "two float16 passes".
+      fallback: The scheme that runs instead if the guard refuses the data. Empty with no guard.
+    """
 
     implementation: Implementation
     reason: str
@@ -72,6 +82,7 @@ class Explanation:
     config: Config | None = None
     smem_bytes: int = 0
     scheme: str = ""
+    fallback: str = ""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,15 +101,20 @@ def kernel_obstacle(call: Call, device: Device) -> str | None:
         )
     if call.problem.is_wide:
         return "the kernels have no float64 arithmetic"
-    if call.request.precision == "highest":
-        return "precision='highest' asks for float32 arithmetic, and the kernels use tensor cores"
     return None
+
+
+def three_pass_obstacle(call: Call, device: Device) -> str | None:
+    """Says why a kernel that has only the bfloat16 passes of "high" cannot make this product."""
+    if call.request.precision == "highest":
+        return "only Hopper's wgmma kernels match float32 arithmetic, as precision='highest' asks"
+    return kernel_obstacle(call, device)
 
 
 def kernel_drawback(call: Call, device: Device) -> str | None:
     """Says why XLA is as fast as a GPU kernel for this product, if it is."""
     problem = call.problem
-    if problem.a.dtypes == problem.b.dtypes == (BFLOAT16,):
+    if problem.is_bfloat16:
         return "both operands are bfloat16, so nothing needs converting"
     if problem.passes_gain_nothing:
         return "float32 arithmetic is as fast for a short K, or for a vector times plain floats"

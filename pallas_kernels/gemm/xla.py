@@ -7,12 +7,18 @@ from pallas_kernels.gemm import cpu, schemes
 from pallas_kernels.gemm.problem import Matrix, Problem
 from pallas_kernels.gemm.request import Call, Explanation, GemmBackend
 from pallas_kernels.gemm.schemes.base import XlaScheme
-from pallas_kernels.gemm.schemes.floats import FloatArithmetic, float_dot
+from pallas_kernels.gemm.schemes.floats import FloatArithmetic, Tensorfloat32, float_dot
 from pallas_kernels.hardware import Device
 
 # An H100's rates in a microsecond. Only their ratios matter, and other cards' are alike.
 _HBM_BYTES = 2.8e6
-_MULTIPLY_ADDS = {"int8": 7.8e8, "bfloat16": 3.9e8, "float16": 3.9e8, "float32": 2.5e7}
+_MULTIPLY_ADDS = {
+    "int8": 7.8e8,
+    "bfloat16": 3.9e8,
+    "float16": 3.9e8,
+    "tensorfloat32": 2.1e8,
+    "float32": 2.55e7,
+}
 _FLOAT64_MULTIPLY_ADDS = 3.1e7  # On cards for graphics, it is a 32nd of that at most.
 _LAUNCH_MICROSECONDS = 2.5
 
@@ -21,9 +27,22 @@ def estimate(scheme: XlaScheme, problem: Problem, device: Device) -> float:
     """Returns the microseconds that `scheme` takes in XLA, well enough to rank schemes."""
     work = scheme.work(problem)
     float64 = _FLOAT64_MULTIPLY_ADDS / (1 if device.has_fast_float64 else 32)
-    rate = _MULTIPLY_ADDS.get(work.dtype.name, float64)
+    rate = _MULTIPLY_ADDS.get(work.arithmetic, float64)
     arithmetic = work.passes * problem.outputs * problem.k / rate
-    return arithmetic + work.traffic / _HBM_BYTES + work.launches * _LAUNCH_MICROSECONDS
+    gemms = max(arithmetic, work.streamed / _HBM_BYTES)
+    return gemms + copy_microseconds(work.traffic, work.launches)
+
+
+def copy_microseconds(traffic: int, launches: int) -> float:
+    """Returns the time of kernels that do nothing but move so many bytes."""
+    return traffic / _HBM_BYTES + launches * _LAUNCH_MICROSECONDS
+
+
+def fastest_dot(call: Call, device: Device) -> tuple[XlaScheme, float]:
+    """Returns the fastest of XLA's own dots that keeps the precision, and its microseconds."""
+    kinds = FloatArithmetic, Tensorfloat32
+    dots = [(s, time) for s, time in _estimates(call, device).items() if isinstance(s, kinds)]
+    return min(dots, key=lambda dot: dot[1])
 
 
 def _estimates(call: Call, device: Device) -> dict[XlaScheme, float]:

@@ -93,7 +93,7 @@ def test_every_part_runs_at_toy_size(folder, tmp_path):
     assert rows["compile one token", contenders.FLYTE]["ratio"] > 0
     flyte, plain = (rows["one token for 2", x] for x in (contenders.FLYTE, contenders.HIGHEST))
     assert flyte["weight_bytes"] == 0.75 * plain["weight_bytes"]
-    assert rows["a step on 16 tokens", training.FAST]["gradient_error"] < 1e-4
+    assert rows["a step on 16 tokens", training.LIFTED]["gradient_error"] < 1e-4
     compressed = rows["20 AdamW steps", training.COMPRESSED]
     assert round(compressed["bytes_per_parameter"], 2) == 7
     assert abs(compressed["difference"]) < 0.01 < compressed["fall"]

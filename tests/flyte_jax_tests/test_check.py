@@ -31,8 +31,8 @@ def test_every_product_passes_and_is_timed(capsys):
     assert ("the sizes are small" in report) == (jax.default_backend() == "cpu")
     assert len(re.findall(r"^\d+x\d+x\d+:", report, re.MULTILINE)) == 13
     defaults = re.findall(r"\(default\) +(\S+) +(\S+) +[\d,.]+ +[\d.]+  ok", report)
-    assert len(defaults) == 14
-    assert all(0 < float(error) <= float(limit) <= 1e-5 for error, limit in defaults)
+    assert len(defaults) == 16
+    assert all(0 < float(error) <= float(limit) <= 2e-3 for error, limit in defaults)
     assert re.search(r"\n(\d+) of \1 checks passed\.\n$", report)
     assert "mosaic_tpu was left out where it does not apply: the kernels need a TPU" in report
 

@@ -104,7 +104,7 @@ def test_small_m_streams_the_weight_through_registers():
         ("NVIDIA B200", "flyte24", {}, "compute capability 9.0"),
         ("NVIDIA H200", "flyte16", {}, "bfloat16"),
         ("NVIDIA H200", "flyte40", {}, "float64"),
-        ("NVIDIA H200", "flyte24", {"precision": "highest"}, "highest"),
+        ("NVIDIA H200", "flyte24", {"precision": "highest"}, "no faster than float32 arithmetic"),
         ("NVIDIA H200", "flyte24", {"implementation": "xla"}, "named"),
     ],
 )
@@ -154,7 +154,6 @@ def test_a_named_kernel_does_not_fall_back_on_a_cpu(function, options):
         (np.ones((3, 4, 8)), {}, r"\(3, 4, 8\) and \(2, 8, 3\).*batch axes"),
         (np.ones(()), {}, "no scalars"),
         (np.ones((4, 8), np.int32), {}, "a has type int32.*astype"),
-        (np.ones((4, 8), np.complex64), {}, "a has type complex64"),
         ("text", {}, "a has type <U4"),
         (np.ones(8), {"strategy": "pack"}, "strategy='pack'.*kern_a_kern_b"),
         (np.ones(8), {"precision": "low"}, "precision='low'.*'highest'"),
@@ -164,7 +163,6 @@ def test_a_named_kernel_does_not_fall_back_on_a_cpu(function, options):
         (np.ones(8), {"config": {"stages": 2}}, "stages.*from_json"),
         (np.ones(8), {"config": CONFIG, "strategy": STRATEGIES[0]}, "config is for kern_a_pack_b"),
         (np.ones(8), {"config": CONFIG, "implementation": "xla"}, "XLA has no strategy"),
-        (np.ones(8), {"config": CONFIG, "precision": "highest"}, "float32 arithmetic"),
     ],
 )
 def test_bad_input(function, a, options, message):

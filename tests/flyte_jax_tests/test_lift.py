@@ -236,7 +236,7 @@ def product_of(**options):
         (product_of(), ("float32", "float32"), "high", ""),
         (product_of(precision="default"), ("bfloat16", "flyte16"), "high", ""),
         (product_of(precision="highest"), ("float32", "flyte24"), "highest", ""),
-        (product_of(precision="highest"), ("float32", "float32"), None, "highest precision"),
+        (product_of(precision="highest"), ("float32", "float32"), "highest", ""),
         (product_of(precision="F32_F32_F32"), ("float32", "flyte24"), None, "dot algorithm"),
         (product_of(), ("bfloat16", "bfloat16"), None, "16 bits"),
         (product_of(), ("int32", "int32"), None, "real floats"),

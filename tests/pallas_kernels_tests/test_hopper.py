@@ -13,7 +13,10 @@ from pallas_kernels.gemm.config import K_BLOCKS, LEFT_BLOCKS, RIGHT_BLOCKS, STRA
 from pallas_kernels.gemm.hopper.schedule import Schedule
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Matrix, Problem
 from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
-from pallas_kernels.gemm.schemes.float16 import Float16Passes
+from pallas_kernels.gemm.schemes.bfloat16_six import ExactBfloat16Passes
+from pallas_kernels.gemm.schemes.float16_one import OnePass
+from pallas_kernels.gemm.schemes.float16_three import ThreePasses
+from pallas_kernels.gemm.schemes.float16_two import GuardedTwoPasses, TwoPasses
 from tests.products import GPU, INTERPRETER, compilers_smem, error, on_hopper, operand, running
 
 BATCHES = [((), ()), ((), ()), ((2,), (1,)), ((1, 2), (2, 1))]
@@ -30,7 +33,7 @@ def scheduled(problem, config):
     return Schedule.of(problem, Bfloat16Passes.of(problem, "high"), config)
 
 
-def draw_high(seed, largest):
+def draw_high(seed, largest, scheme=Bfloat16Passes, precision="high"):
     """Returns a random product, and a schedule that fits. Eight seeds cover strategy and swap."""
     rng = random.Random(seed)
     strategy, swap = list(itertools.product(STRATEGIES, [False, True]))[seed % 8]
@@ -45,12 +48,13 @@ def draw_high(seed, largest):
     while True:
         blocks = [rng.choice(LEFT_BLOCKS), rng.choice(RIGHT_BLOCKS)][:: -1 if swap else 1]
         depths = rng.choice(K_BLOCKS), rng.randint(2, 4), rng.choice([1, 1, 3])
-        schedule = scheduled(problem, Config(strategy, *blocks, *depths, swap, rng.random() < 0.8))
+        config = Config(strategy, *blocks, *depths, swap, rng.random() < 0.8)
+        schedule = Schedule.of(problem, scheme.of(problem, precision), config)
         if not schedule.obstacle and (largest > 200 or schedule.tiling.tiles <= 12):
             return a, b, schedule, x @ y
 
 
-def draw_fast(seed, largest):
+def draw_fast(seed, largest, scheme=TwoPasses, precision="fast"):
     """The same for two float16 passes. Four seeds cover the storage orders."""
     rng = random.Random(seed)
     m, k, n = (rng.choice([rng.randint(2, 20), *rng.sample(range(21, largest), 3)]) for _ in "mkn")
@@ -65,32 +69,47 @@ def draw_fast(seed, largest):
         swap, blocks = rng.random() < 0.3, [rng.choice([64, 128, 256]), rng.choice([16, 128, 256])]
         depths = rng.choice([32, 64, 64, 128]), rng.randint(2, 4), rng.choice([1, 1, 3])
         config = Config("pack_a_pack_b", *blocks[:: -1 if swap else 1], *depths, swap)
-        schedule = Schedule.of(problem, Float16Passes.of(problem, "fast"), config)
+        schedule = Schedule.of(problem, scheme.of(problem, precision), config)
         if not schedule.obstacle and (largest > 200 or schedule.tiling.tiles <= 12):
             return a, b, schedule, x @ y
 
 
-def members(high, fast):
+def draw_highest(seed, largest):
+    """The same for up to six bfloat16 passes, which can split a value into three terms."""
+    return draw_high(seed, largest, ExactBfloat16Passes, "highest")
+
+
+def draw_guarded(seed, largest):
+    """The same for one, two and three guarded passes, without their guard."""
+    kinds = (OnePass, "tensorfloat32"), (GuardedTwoPasses, "high"), (ThreePasses, "highest")
+    return draw_fast(seed, largest, *kinds[seed % 3])
+
+
+def members(high, fast, highest, guarded):
     """Parametrises a test over these seeds of each precision's products."""
     cases = [(draw_high, seed) for seed in high] + [(draw_fast, seed) for seed in fast]
+    cases += [(draw_highest, seed) for seed in highest] + [(draw_guarded, seed) for seed in guarded]
     return pytest.mark.parametrize(("draw", "seed"), cases)
 
 
 def check(a, b, schedule, exact):
     result = on_hopper(schedule, a, b)
+    limit = {OnePass: 5e-4, ThreePasses: 1e-6, ExactBfloat16Passes: 1e-6}.get(
+        type(schedule.scheme), 1e-5
+    )
     assert result.dtype == schedule.problem.out_dtype
-    assert error(result, exact) <= (1e-5 if result.dtype == FLOAT32 else 4e-3), schedule
+    assert error(result, exact) <= (limit if result.dtype == FLOAT32 else 4e-3), schedule
 
 
 @pytest.mark.interpreter
-@members(high=range(12), fast=[2, 3])
+@members(high=range(12), fast=[2, 3], highest=[1, 6, 7], guarded=[0, 2])
 def test_random_members_in_the_interpreter(draw, seed):
     with running("interpreter"):
         check(*draw(seed, largest=150))
 
 
 @pytest.mark.gpu
-@members(high=range(96), fast=range(40))
+@members(high=range(96), fast=range(40), highest=range(48), guarded=range(48))
 def test_random_members_on_the_gpu(draw, seed):
     check(*draw(seed, largest=1500))
 
@@ -106,14 +125,16 @@ def test_sums_survive_the_flush_of_the_accumulator(backend):
 def test_sums_survive_the_flushes_in_a_cluster(backend):
     (a, x), (b, y) = (matrix(s, "flyte24", False, positive=True) for s in [(72, 2100), (2100, 16)])
     config = Config("pack_a_pack_b", 64, 128, 256, 2)
-    schedule = Schedule.of(Problem.of(a, b), Float16Passes(32, 768), config)
+    schedule = Schedule.of(Problem.of(a, b), TwoPasses(32, 768), config)
     assert schedule.tiling.cluster_size == 2
     with running(backend):
         assert error(on_hopper(schedule, a, b), x @ y) <= 5e-6
 
 
 @pytest.mark.lowering
-@members(high=range(100, 124), fast=range(100, 104))
+@members(
+    high=range(100, 124), fast=range(100, 104), highest=range(100, 108), guarded=range(100, 106)
+)
 def test_members_lower_with_the_predicted_smem(draw, seed):
     a, b, schedule, _ = draw(seed, largest=300)
     assert (
@@ -160,7 +181,8 @@ def test_pack_makes_terms_that_add_up(backend, kind):
     x, values = matrix((24, 128), kind, False)
     with running(backend):
         hi, residual = (
-            np.asarray(term, np.float64) for term in jax.jit(lambda x: pack(x, SPLIT))(x.planes)
+            np.asarray(term, np.float64)
+            for term in jax.jit(lambda x: pack(x, SPLIT, len(x) - 1))(x.planes)
         )
     np.testing.assert_allclose(hi, values, rtol=2**-8)
     np.testing.assert_allclose(hi + residual, values, rtol=0 if kind == "flyte24" else 2**-16)
@@ -168,3 +190,23 @@ def test_pack_makes_terms_that_add_up(backend, kind):
 
 def test_the_compiler_keeps_the_rounding_of_a_split():
     assert jax.jit(SPLIT)([jnp.float32(1 + 2**-10)]) == (1, 2**-10)
+
+
+@pytest.mark.parametrize("backend", [GPU, INTERPRETER])
+def test_a_packed_operand_can_be_multiplied_again(backend):
+    from pallas_kernels.gemm.hopper import kernel
+
+    (a, x), (b, y), (c, z) = (
+        matrix((64, 64), kind, False) for kind in ("flyte24", "float32", "float32")
+    )
+    c, z = c.map(jnp.flip), np.flip(z)
+    schedule = Schedule.of(Problem.of(a, b), ThreePasses(), Config(STRATEGIES[0], 64, 64, 64, 2))
+
+    @jax.jit
+    def products(a, b, c):
+        packed_a, packed_b = kernel.pack(a, b, schedule, cores=2)
+        return [kernel.gemm(packed_a, other, schedule, cores=2) for other in (packed_b, c)]
+
+    with running(backend):
+        first, second = products(a, b, c)
+    assert max(error(first, x @ y), error(second, x @ z)) <= 1e-6

@@ -13,7 +13,7 @@ from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.hopper.schedule import Schedule
 from pallas_kernels.gemm.problem import FLOAT32, Matrix, Problem
 from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
-from pallas_kernels.gemm.schemes.float16 import Float16Passes
+from pallas_kernels.gemm.schemes.float16_two import TwoPasses
 from pallas_kernels.gemm.schemes.int8 import Int8Residues
 from tests import oracle
 from tests.products import GPU, INTERPRETER, context_of, error, on_hopper, stored
@@ -62,7 +62,7 @@ def multiply(route, x, y, kinds, mutate=lambda scheme: scheme):
         if route == "matmul":
             return oracle.widen(fj.matmul(a, b, precision="fast")), x, y
         a, b = as_matrix(a), as_matrix(b)
-        kind = Int8Residues if is_wide else Bfloat16Passes if route == "bfloat16" else Float16Passes
+        kind = Int8Residues if is_wide else Bfloat16Passes if route == "bfloat16" else TwoPasses
         scheme = mutate(kind.of(Problem.of(a, b), "fast"))
         if route in ("gpu", "interpreter"):
             return (
@@ -212,7 +212,7 @@ def test_infinity_and_nan_spoil_their_own_row_or_column_alone(route, kind):
 # The tests can fail.
 
 
-class OnePass(Float16Passes):
+class OnePass(TwoPasses):
     def split(self, side, planes):
         return planes[0].astype(jnp.float16), jnp.zeros_like(planes[0], jnp.float16)
 

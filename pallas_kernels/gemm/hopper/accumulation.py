@@ -1,9 +1,12 @@
 """Accumulation policies: how a scheme's passes are summed along K.
 
-Tensor cores truncate as they accumulate, so an accumulator's error grows with K. To *flush* an
-accumulator is to add it, with proper rounding, to a total that is kept in other registers. Each
-policy owns its order of K, its registers and its cost. It runs through a `Mainloop`, so this module
-needs no Pallas.
+Tensor cores truncate as they accumulate. Hopper's add 16 products and the accumulator at once. They
+cut each of the 17 to 2⁻²⁵ of the largest, and the sum to float32 (Khattak and Mikaitis, arXiv
+2512.07004). So each product in a run can cost 21/16 · 2⁻²⁵ of the run's sum of magnitudes. To
+*flush* an accumulator is to add it, with proper rounding, to a total in other registers.
+
+Each policy owns its order of K, its registers and its cost. It runs through a `Mainloop`, so this
+module needs no Pallas.
 """
 
 import abc
@@ -55,6 +58,11 @@ class Accumulation(abc.ABC):
     waits: ClassVar[bool] = False
     sweeps: ClassVar[int] = 1
 
+    @property
+    def longest_run(self) -> int:
+        """The most of K that the leading pass adds to one accumulator."""
+        return self.longest_k
+
     @abc.abstractmethod
     def registers(self, sums: int) -> int:
         """Returns the registers that a thread needs in order to make so many sums."""
@@ -97,6 +105,10 @@ class Together(Accumulation):
 
     waits = True
 
+    @property
+    def longest_run(self) -> int:
+        return self.flush_k
+
     def registers(self, sums: int) -> int:
         return 3 * sums  # The leading pass, its total and the cross passes.
 
@@ -136,6 +148,10 @@ class InTurn(Accumulation):
     swings: bool = False
 
     sweeps = 2
+
+    @property
+    def longest_run(self) -> int:
+        return self.flush_k
 
     def registers(self, sums: int) -> int:
         return sums + sums // 2

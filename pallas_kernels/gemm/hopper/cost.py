@@ -13,6 +13,7 @@ from pallas_kernels.tiers import L2_BYTES, SMEM_BYTES, cdiv
 
 _CYCLES_PER_MICROSECOND = 1700.0
 _SHARPNESS = 4
+GUARD_MICROSECONDS = 25  # Its kernels, and the host's wait for their verdict.
 
 # These are set from timings of products whose rows are not aligned.
 _UNALIGNED_SLOWDOWN = 1.4  # Of converting in registers, with one load for each value.
@@ -81,6 +82,7 @@ def estimate(schedule: Schedule, cores: int, c: Constants = FITTED) -> float:
             copies.append(2 * route.loaded.itemsize * values(route))
     if tiling.splits > 1:
         copies.append(written)
+    time += GUARD_MICROSECONDS if schedule.scheme.guard else 0
     return time + packer.latency + sum(_copy_microseconds(size, c) for size in copies)
 
 
@@ -100,10 +102,11 @@ def _step_cycles(schedule: Schedule, c: Constants) -> float:
     converting = (
         left.converts * c.per_value_in_registers * schedule.tiling.register_block[0] * block_k
     )
-    converting *= _UNALIGNED_SLOWDOWN**left.unaligned
+    converting *= _UNALIGNED_SLOWDOWN**left.unaligned * max(left.terms / 2, 1)
     # A consumer waits for its own products, so only the other consumer can fill that time.
     consumer = tensor_cores / schedule.tiling.consumers + converting + c.tensor_core_latency
-    converter = right.converts * (c.converter_latency + c.per_value_staged * right.block * block_k)
+    staging = c.per_value_staged * right.block * block_k * right.terms / 2
+    converter = right.converts * (c.converter_latency + staging)
 
     smem = loaded + 2.5 * sum(block.nbytes for block in schedule.storage.converted_blocks)
     smem += 2 * passes * block_k * right.block * left.block // WGMMA_ROWS

@@ -23,11 +23,13 @@ class Launch:
     def accumulator_registers(self) -> int:
         """The registers that hold a consumer thread's sums.
 
-        An epilogue that overlaps keeps the tile before as well, in bfloat16.
+        An epilogue that overlaps keeps the tile before as well, in bfloat16. A third term of the
+        left operand counts too, because only two have room elsewhere.
         """
-        rows, columns = self.tiling.register_block
+        tiling, (rows, columns) = self.tiling, self.tiling.register_block
         sums = rows * columns // 128
-        return self.tiling.accumulation.registers(sums) + self.tiling.needs.overlaps * sums // 2
+        third_term = (tiling.left.converts and tiling.left.terms > 2) * rows * tiling.depth // 256
+        return tiling.accumulation.registers(sums) + tiling.needs.overlaps * sums // 2 + third_term
 
     @property
     def registers(self) -> tuple[int, int, int] | None:

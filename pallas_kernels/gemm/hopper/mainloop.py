@@ -104,5 +104,5 @@ class Steps(NamedTuple):
         blocks, count = self.ring.wait(step), len(self.schedule.storage.left_blocks)
         left, right = blocks[:count], blocks[count:]
         if self.converted:
-            right = [*right[:-1], *self.converted.wait(step)]
+            right = [*right[: self.schedule.right.kept], *self.converted.wait(step)]
         stages.multiply(self.schedule, leading, cross, left, right, self.row)

@@ -14,6 +14,7 @@ class Route:
       stored: How the caller stores it.
       loaded: The planes that one pipeline step loads. They are terms unless the GEMM `converts`.
       terms: The number of terms that the scheme splits each value into.
+      kept: The number of its first planes that are terms as they are.
       size: Its length along the axis that is not contracted.
       block: The length of a block along that axis.
       packs: Whether the scheme's packer makes the terms, before the GEMM.
@@ -25,6 +26,7 @@ class Route:
     stored: MatrixType
     loaded: MatrixType
     terms: int
+    kept: int
     size: int
     block: int
     packs: bool

@@ -68,6 +68,8 @@ class Schedule:
         """Why this schedule cannot run, if it cannot."""
         if self.config.strategy not in (possible := self.scheme.packer.strategies):
             return f"{self.scheme.name} need another strategy. Use {' or '.join(possible)}"
+        if self.config.block_k > (longest := self.scheme.accumulation.longest_run):
+            return f"{self.scheme.name} flush every {longest} of K. Use a smaller block_k"
         if (smem_bytes := self.storage.smem_bytes) > SMEM_BYTES:
             return (
                 f"it needs {smem_bytes:,} bytes of SMEM, and Hopper has {SMEM_BYTES:,}. "
@@ -91,4 +93,5 @@ def _route(index: int, problem: Problem, scheme: SplitScheme, config: Config) ->
     )
     # A narrow block must be K-major, or its rows would be shorter than a strip.
     loaded = MatrixType(dtypes, k_major=stored.k_major or block < 64)
-    return Route(index, stored, loaded, terms, size, block, packs, is_split and not packs)
+    kept = scheme.kept_planes(stored) if is_split else 1
+    return Route(index, stored, loaded, terms, kept, size, block, packs, is_split and not packs)

@@ -74,21 +74,24 @@ class Storage:
     @functools.cached_property
     def left_blocks(self) -> list[Block]:
         """One for each plane. If they are converted they go to registers, else to `wgmma`."""
-        if self.tiling.left.converts:
-            return [self._for_registers(dtype) for dtype in self.tiling.left.loaded.dtypes]
-        return [self._for_wgmma(self.tiling.left) for _ in self.tiling.left.loaded.dtypes]
+        left = self.tiling.left
+        if not left.converts:
+            return [self._for_wgmma(left) for _ in left.loaded.dtypes]
+        return [self._for_registers(x, i < left.kept) for i, x in enumerate(left.loaded.dtypes)]
 
     @functools.cached_property
     def right_blocks(self) -> list[Block]:
-        """One for each plane. If they are converted they go to the converter, else to `wgmma`."""
-        return [self._for_converter(dtype) for dtype in self.tiling.right.loaded.dtypes]
+        """One for each plane. Terms go to `wgmma`, and other planes to the converter."""
+        right, depth = self.tiling.right, self.tiling.depth
+        terms = right.kept if right.converts else len(right.loaded.dtypes)
+        others = [Block(self._shape(right), dtype, depth) for dtype in right.loaded.dtypes[terms:]]
+        return [self._for_wgmma(right)] * terms + others
 
     @property
     def converted_blocks(self) -> list[Block]:
         """The terms that are made of the right operand, which `wgmma` reads only from SMEM."""
         right = self.tiling.right
-        made = right.terms - right.loaded.dtypes.count(self.scheme.term_dtype)
-        return [self._for_wgmma(right)] * made if right.converts else []
+        return [self._for_wgmma(right)] * (right.terms - right.kept) if right.converts else []
 
     @property
     def exchange_block(self) -> Block:
@@ -113,7 +116,7 @@ class Storage:
             self._shape(route), self.scheme.term_dtype, self.tiling.depth, True, tiled=True
         )
 
-    def _for_registers(self, dtype: np.dtype) -> Block:
+    def _for_registers(self, dtype: np.dtype, is_term: bool) -> Block:
         left, depth = self.tiling.left, self.tiling.depth
         (rows, columns), shape = (
             left.loaded.as_stored(left.size, self.tiling.problem.k),
@@ -123,17 +126,12 @@ class Storage:
             return unaligned_block(shape, dtype, columns)
         # A first term that `wgmma` reads in place saves registers, but is not worth padding for.
         is_whole_tiles = rows % 8 == columns % depth == 0
-        if dtype == self.scheme.term_dtype and self.tiling.right.block >= 64 and is_whole_tiles:
+        if is_term and self.tiling.right.block >= 64 and is_whole_tiles:
             return self._for_wgmma(left)
         widest_swizzle = 128 // dtype.itemsize
         if left.loaded.k_major:
             return Block(shape, dtype, min(depth, widest_swizzle), swizzled=True)
         return Block(shape, dtype, WGMMA_ROWS, swizzled=widest_swizzle >= WGMMA_ROWS)
-
-    def _for_converter(self, dtype: np.dtype) -> Block:
-        if dtype == self.scheme.term_dtype:
-            return self._for_wgmma(self.tiling.right)  # It is a term as it is.
-        return Block(self._shape(self.tiling.right), dtype, self.tiling.depth)
 
     # The matrices in HBM.
 

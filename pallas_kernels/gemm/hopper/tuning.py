@@ -66,10 +66,12 @@ def table_path(gpu: Device) -> Path:
 
 
 def table_key(problem: Problem, scheme: SplitScheme) -> str:
-    """Returns a name such as "1x16x768x3072 float32 @ bfloat16+int8.T in two float16 passes"."""
+    """Returns a name such as "1x16x768x3072 float32 @ bfloat16+int8.T by TwoPasses"."""
     a = _planes(problem.a) + ("" if problem.a.k_major else ".T")
     b = _planes(problem.b) + (".T" if problem.b.k_major else "")
-    return f"{problem.batch}x{problem.m}x{problem.k}x{problem.n} {a} @ {b} in {scheme.name}"
+    return (
+        f"{problem.batch}x{problem.m}x{problem.k}x{problem.n} {a} @ {b} by {type(scheme).__name__}"
+    )
 
 
 def _planes(operand: MatrixType) -> str:

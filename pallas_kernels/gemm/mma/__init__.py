@@ -12,7 +12,7 @@ from pallas_kernels.gemm.request import (
     Explanation,
     GemmBackend,
     kernel_drawback,
-    kernel_obstacle,
+    three_pass_obstacle,
 )
 from pallas_kernels.hardware import Device
 
@@ -34,7 +34,13 @@ def plan(problem: Problem, device: Device) -> Schedule:
 def _obstacle(call: Call, device: Device) -> str | None:
     m, n = call.problem.m, call.problem.n
     too_large = f"the mma kernel makes at most {_MOST_ROWS} rows or columns, not {m} × {n}"
-    return kernel_obstacle(call, device) or (too_large if min(m, n) > _MOST_ROWS else None)
+    return three_pass_obstacle(call, device) or (too_large if min(m, n) > _MOST_ROWS else None)
+
+
+def _drawback(call: Call, device: Device) -> str | None:
+    if call.request.precision == "tensorfloat32" and call.problem.is_plain:
+        return "one TF32 pass reads the same bytes"
+    return kernel_drawback(call, device)
 
 
 def _explain(call: Call, device: Device) -> Explanation:
@@ -59,6 +65,4 @@ def _run(call: Call, device: Device, a: Matrix, b: Matrix) -> jax.Array:
     return kernel.gemm(a, b, schedule)
 
 
-MMA = GemmBackend(
-    "mosaic_gpu_mma", _run, dispatch.AMPERE, _obstacle, kernel_drawback, explain=_explain
-)
+MMA = GemmBackend("mosaic_gpu_mma", _run, dispatch.AMPERE, _obstacle, _drawback, explain=_explain)

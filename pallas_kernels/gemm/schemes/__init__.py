@@ -6,14 +6,27 @@ from typing import TypeVar
 from pallas_kernels.gemm.problem import Precision, Problem
 from pallas_kernels.gemm.schemes.base import Scheme
 from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
-from pallas_kernels.gemm.schemes.float16 import Float16Passes
-from pallas_kernels.gemm.schemes.floats import FloatArithmetic
+from pallas_kernels.gemm.schemes.bfloat16_six import ExactBfloat16Passes
+from pallas_kernels.gemm.schemes.float16_one import OnePass
+from pallas_kernels.gemm.schemes.float16_three import ThreePasses
+from pallas_kernels.gemm.schemes.float16_two import GuardedTwoPasses, TwoPasses
+from pallas_kernels.gemm.schemes.floats import FloatArithmetic, Tensorfloat32
 from pallas_kernels.gemm.schemes.int8 import Int8Residues
 from pallas_kernels.hardware import Device
 
 S = TypeVar("S", bound=Scheme)
 
-SCHEMES: tuple[type[Scheme], ...] = (Bfloat16Passes, FloatArithmetic, Float16Passes, Int8Residues)
+SCHEMES: tuple[type[Scheme], ...] = (
+    Bfloat16Passes,
+    ExactBfloat16Passes,
+    FloatArithmetic,
+    Tensorfloat32,
+    OnePass,
+    GuardedTwoPasses,
+    ThreePasses,
+    TwoPasses,
+    Int8Residues,
+)
 
 
 def within_contract(problem: Problem, precision: Precision, device: Device) -> list[Scheme]:

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from pallas_kernels.bits import Planes
+from pallas_kernels.gemm.guard import LONGEST_K, Guard
 from pallas_kernels.gemm.hopper.accumulation import Accumulation
 from pallas_kernels.gemm.hopper.packing.base import Packer
-from pallas_kernels.gemm.problem import Matrix, Precision, Problem
+from pallas_kernels.gemm.problem import Matrix, MatrixType, Precision, Problem
 from pallas_kernels.hardware import H100, Device
 
 
@@ -18,16 +19,18 @@ class Work(NamedTuple):
     """What a scheme costs in XLA.
 
     Attributes:
-      dtype: The type in which its GEMMs multiply.
+      arithmetic: The name of the type in which its GEMMs multiply.
       passes: How many products of the problem's size those amount to.
       traffic: The bytes that move through HBM, other than while a GEMM is busy with arithmetic.
       launches: The kernels that it launches.
+      streamed: The bytes that its GEMMs read and write while they multiply.
     """
 
-    dtype: np.dtype
+    arithmetic: str
     passes: int
     traffic: int
     launches: int
+    streamed: int = 0
 
 
 class Scheme(abc.ABC):
@@ -87,6 +90,15 @@ class SplitScheme(Scheme):
         """How Hopper's GEMM sums the passes."""
 
     @property
+    def guard(self) -> Guard | None:
+        """What must accept the packed operands, if the scheme is right only on some data."""
+        return None
+
+    def kept_planes(self, stored: MatrixType) -> int:
+        """Returns how many of an operand's first planes are its first terms, as they are."""
+        return 0
+
+    @property
     def pairs_tiles(self) -> bool:
         """Whether two of Hopper's tiles should share each block of their right operand."""
         return True
@@ -94,3 +106,14 @@ class SplitScheme(Scheme):
     def terms(self, side: int) -> int:
         """Returns how many terms A (`side` 0) or B (1) has."""
         return len({terms[side] for terms in self.passes})
+
+
+def can_be_guarded(problem: Problem) -> bool:
+    """Says whether a guard can judge `problem`, and whether scaling can save it any pass."""
+    return problem.is_narrow and not problem.is_bfloat16 and problem.k < LONGEST_K
+
+
+def spell_passes(count: int, dtype: str) -> str:
+    """Returns a name such as "three bfloat16 passes"."""
+    number = ("one", "two", "three", "four", "five", "six")[count - 1]
+    return f"{number} {dtype} pass{'es' * (count > 1)}"

@@ -1,4 +1,4 @@
-"""One, two or three bfloat16 passes: the scheme of `precision="high"`.
+"""One, two or three bfloat16 passes: the accuracy of "high" on any data, with no guard.
 
 A value is its nearest bfloat16 plus a residual, which is exact for a flyte24 and gives 17 bits of a
 float32. The product of two residuals is left out:
@@ -18,8 +18,8 @@ from pallas_kernels import bits
 from pallas_kernels.gemm import blocks
 from pallas_kernels.gemm.hopper.accumulation import Accumulation, Together, Unflushed
 from pallas_kernels.gemm.hopper.packing.elementwise import Elementwise
-from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Matrix, Precision, Problem
-from pallas_kernels.gemm.schemes.base import SplitScheme, Work, XlaScheme
+from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Matrix, MatrixType, Precision, Problem
+from pallas_kernels.gemm.schemes.base import SplitScheme, Work, XlaScheme, spell_passes
 from pallas_kernels.hardware import H100, Device
 from pallas_kernels.tiers import cdiv
 
@@ -45,7 +45,7 @@ class Bfloat16Passes(SplitScheme, XlaScheme):
 
     @classmethod
     def of(cls, problem: Problem, precision: Precision, device: Device = H100) -> Self | None:
-        if problem.is_wide or precision == "highest" or device.lacks_bfloat16:
+        if not problem.is_narrow or precision == "highest" or device.lacks_bfloat16:
             return None
         a, b = problem.a.dtypes, problem.b.dtypes
         # The contract allows a float32 twice the error, which Ampere's tensor cores use up.
@@ -54,8 +54,7 @@ class Bfloat16Passes(SplitScheme, XlaScheme):
 
     @property
     def name(self) -> str:
-        names = "one bfloat16 pass", "two bfloat16 passes", "three bfloat16 passes"
-        return names[len(self.passes) - 1]
+        return spell_passes(len(self.passes), "bfloat16")
 
     @property
     def passes(self) -> tuple[tuple[int, int], ...]:
@@ -64,6 +63,9 @@ class Bfloat16Passes(SplitScheme, XlaScheme):
     @property
     def accumulation(self) -> Accumulation:
         return Unflushed() if len(self.passes) == 1 else Together(flush_k=_FLUSH_K)
+
+    def kept_planes(self, stored: MatrixType) -> int:
+        return int(stored.dtypes[0] == BFLOAT16)
 
     def split(self, side: int, planes: Sequence[jax.Array]) -> bits.Planes:
         nearest = planes[0].astype(jnp.bfloat16)
@@ -96,6 +98,6 @@ class Bfloat16Passes(SplitScheme, XlaScheme):
     def work(self, problem: Problem) -> Work:
         passes, flushes = len(self.passes), cdiv(problem.k, _FLUSH_K)
         if passes == 1:
-            return Work(BFLOAT16, 1, problem.operand_bytes, launches=1)
+            return Work("bfloat16", 1, problem.operand_bytes, launches=1)
         traffic = problem.operand_bytes + 6 * problem.values + (8 + 2 * flushes) * problem.outputs
-        return Work(BFLOAT16, passes, traffic, launches=5 + 3 * flushes)
+        return Work("bfloat16", passes, traffic, launches=5 + 3 * flushes)

@@ -1,9 +1,10 @@
-"""Wide operands in int8 passes: scheme II of Ozaki, Uchino and Imamura. See docs/fast.md.
+"""Wide operands in int8 passes: scheme II of Ozaki, Uchino and Imamura.
 
 Rows of A and columns of B are scaled and rounded to integers, whose norms are so small that every
 output lies within ±P/2, where P is the product of some coprime moduli. One int8 pass gives the
 outputs modulo each, and the Chinese remainder theorem joins them. Only that first rounding is
-inexact.
+inexact. Its relative error is √(K/6) / √(P/2), and the scheme takes the fewest moduli that keep
+this within the contract. The scales have five bits, because powers of two could cost another pass.
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ from pallas_kernels.gemm.schemes.base import Work, XlaScheme
 from pallas_kernels.hardware import H100, Device
 from pallas_kernels.tiers import cdiv
 
-INT8, INT32 = np.dtype(np.int8), np.dtype(np.int32)
+INT32 = np.dtype(np.int32)
 
 _FIRST_CAPABILITY = 7, 5  # Of the GPUs whose tensor cores take int8.
 _MODULI = 256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199
@@ -59,7 +60,8 @@ class Int8Residues(XlaScheme):
 
     @classmethod
     def of(cls, problem: Problem, precision: Precision, device: Device = H100) -> Self | None:
-        if precision != "fast" or not problem.is_wide or device.capability < _FIRST_CAPABILITY:
+        is_real_and_wide = problem.is_wide and not problem.is_complex
+        if precision != "fast" or not is_real_and_wide or device.capability < _FIRST_CAPABILITY:
             return None
         # Rounding K values to integers moves a norm by √(K/12), and both operands are rounded.
         k = min(problem.k, _BLOCK_K)
@@ -78,7 +80,7 @@ class Int8Residues(XlaScheme):
         passes, rounds = len(self.moduli), cdiv(problem.k, _BLOCK_K)
         traffic = 2 * problem.operand_bytes + passes * problem.values
         traffic += (4 * passes + 8) * problem.outputs * rounds
-        return Work(INT8, passes, traffic, launches=(8 + passes) * rounds)
+        return Work("int8", passes, traffic, launches=(8 + passes) * rounds)
 
     def _multiply_block(self, a: Matrix, b: Matrix) -> jax.Array:
         left, right = self._to_integers(a), self._to_integers(b.mT)

@@ -5,13 +5,13 @@ import jax
 from pallas_kernels import dispatch
 from pallas_kernels.gemm.config import Strategy
 from pallas_kernels.gemm.problem import Matrix
-from pallas_kernels.gemm.request import Call, Explanation, GemmBackend, kernel_obstacle
+from pallas_kernels.gemm.request import Call, Explanation, GemmBackend, three_pass_obstacle
 from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
 from pallas_kernels.hardware import Device
 
 
 def _plan(call: Call) -> tuple[Bfloat16Passes, Strategy]:
-    scheme = Bfloat16Passes.of(call.problem, call.request.precision)
+    scheme = Bfloat16Passes.of(call.problem, "high")
     assert scheme is not None
     return scheme, call.request.strategy or "kern_a_kern_b"
 
@@ -28,5 +28,5 @@ def _run(call: Call, device: Device, a: Matrix, b: Matrix) -> jax.Array:
 
 
 TPU = GemmBackend(
-    "mosaic_tpu", _run, dispatch.TPU, kernel_obstacle, dispatch.untimed, explain=_explain
+    "mosaic_tpu", _run, dispatch.TPU, three_pass_obstacle, dispatch.untimed, explain=_explain
 )

@@ -27,11 +27,13 @@ class Packed:
         holds the first term of every matrix, then the second, and so on.
       batch: The shape of the operand's batch axes, which the stacks flatten.
       roots: If the lines were scaled, the square root of each line's scale, as (matrices, lines).
+      evidence: If the scheme has a guard, each line's `Evidence`, as (matrices, fields, lines).
     """
 
     planes: Planes
     batch: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     roots: jax.Array | None = None
+    evidence: jax.Array | None = None
 
 
 class Job(NamedTuple):

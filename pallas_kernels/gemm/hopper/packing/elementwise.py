@@ -38,7 +38,7 @@ class Elementwise(Packer):
         def pack_one(job: Job) -> Packed:
             if self._pads(job.route, k):  # XLA pads and splits in one pass over the operand.
                 return Packed(job.split(job.stack), job.batch)
-            return Packed(elementwise_kernel.pack(job.stack, job.split), job.batch)
+            return Packed(elementwise_kernel.pack(job.stack, job.split, job.route.kept), job.batch)
 
         return list(map(pack_one, jobs))
 

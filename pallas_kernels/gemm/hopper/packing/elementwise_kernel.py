@@ -14,12 +14,12 @@ from pallas_kernels.gpu.ring import Ref
 _CHUNK = 4096  # Elements for one program: enough loads in flight to reach HBM's bandwidth.
 
 
-def pack(planes: bits.Planes, split: Split) -> bits.Planes:
+def pack(planes: bits.Planes, split: Split, keeps: int) -> bits.Planes:
     """Returns `split(planes)`, for planes that are made of whole `wgmma` tiles.
 
-    The first plane of a flyte24 is its first term already, and is not copied.
+    It `keeps` so many first planes, which are terms already, and does not copy them.
     """
-    shape, kept = planes[0].shape, planes[:-1]
+    shape, kept = planes[0].shape, planes[:keeps]
     made_types = jax.eval_shape(split, planes)[len(kept) :]
     chunk = math.gcd(planes[0].size, _CHUNK)
     chunks = planes[0].size // chunk

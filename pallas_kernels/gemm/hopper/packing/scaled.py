@@ -18,7 +18,12 @@ class Scaled(Packer):
     """A scale depends on a whole line, which the GEMM never sees, so both operands are packed.
 
     The scheme's `split` is given one plane of scaled float32 values.
+
+    Attributes:
+      has_evidence: Whether it also gathers what a guard must know of each line.
     """
+
+    has_evidence: bool = False
 
     strategies = ("pack_a_pack_b",)
     latency = 2
@@ -41,4 +46,4 @@ class Scaled(Packer):
         # Imported here, because Pallas takes a second to import.
         from pallas_kernels.gemm.hopper.packing import scaled_kernel
 
-        return scaled_kernel.pack(jobs, k, cores)
+        return scaled_kernel.pack(jobs, k, cores, self.has_evidence)

@@ -9,16 +9,19 @@ guess is read and written a second time.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_kernels import bits
 from pallas_kernels.gemm import scaling
+from pallas_kernels.gemm.guard import Evidence, Tally
 from pallas_kernels.gemm.hopper.packing.base import Job, Packed, Split
 from pallas_kernels.gemm.hopper.packing.strips import Strips
 from pallas_kernels.gpu import launch, unaligned
@@ -26,72 +29,95 @@ from pallas_kernels.gpu.layouts import contiguous_layout, scalar_layout
 from pallas_kernels.gpu.ring import Index, Ref, store_unoptimized
 from pallas_kernels.tiers import unaligned_block
 
-# A guess puts the first block's largest magnitude at 2⁶ or above. Rounding a subnormal term then
-# costs at most 2⁻³¹ of the line's norm.
-_GUESSED_TOP = 6
+# A guess puts the first block's largest magnitude at 2 to this power, or up to 4 times as high. At
+# 2⁶, rounding a subnormal term costs at most 2⁻³¹ of the line's norm. A guard refuses lines that
+# lie too low, so there it pays to leave less headroom.
+_GUESSED_TOP, _GUARDED_TOP = 6, 9
 _LIMIT = 2.0 ** (scaling.FLOAT16_TOP + 2)
 
 
-def pack(jobs: Sequence[Job], k: int, cores: int) -> list[Packed]:
-    """Scales and splits operands. Each gets one stack of float16 terms, and its roots.
+class _Results(NamedTuple):
+    """One operand's part of the kernel's outputs, as in `Packed`."""
+
+    terms: Any
+    roots: Any
+    evidence: Any
+
+
+class _Survey(NamedTuple):
+    """What a reading of a strip has found: for each line, or as yet for each part of a line."""
+
+    largest: jax.Array
+    tally: Tally | None
+
+
+def pack(jobs: Sequence[Job], k: int, cores: int, has_evidence: bool) -> list[Packed]:
+    """Scales and splits operands. Each gets one stack of float16 terms.
 
     They share a launch, because one operand alone often has too few strips to keep HBM busy.
     """
-    arrays, tree = jax.tree.flatten([job.stack for job in jobs])
     strips = [Strips.of(job, k, cores) for job in jobs]
+    arrays, tree = jax.tree.flatten([job.stack for job in jobs])
+    out_types, out_tree = jax.tree.flatten([_result_types(each, has_evidence) for each in strips])
     # Programs start in order, so those with the longest strips come first.
     order = sorted(range(len(jobs)), key=lambda i: -strips[i].lines)
 
     def kernel(*refs: Ref) -> None:
-        planes, outs = jax.tree.unflatten(tree, refs[: len(arrays)]), refs[len(arrays) :]
+        planes, outs = tree.unflatten(refs[: len(arrays)]), out_tree.unflatten(refs[len(arrays) :])
         program = lax.axis_index("program")
         for i in order:
-            own: Any = strips[i], jobs[i].split, planes[i], *outs[2 * i : 2 * i + 2], program
-            is_own = (program >= 0) & (program < strips[i].programs)
-            pl.when(is_own)(functools.partial(_pack_strip, *own))
+            own = functools.partial(_pack_strip, strips[i], jobs[i].split, planes[i], outs[i])
+            pl.when((program >= 0) & (program < strips[i].programs))(
+                functools.partial(own, program)
+            )
             program -= strips[i].programs
 
     results = launch.kernel(
         kernel,
-        out_type=[result for each in strips for result in _result_types(each)],
+        out_type=out_types,
         grid=(sum(each.programs for each in strips),),
         grid_names=("program",),
         kernel_name="flyte_scaled_pack",
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(*arrays)
-    each = zip(jobs, results[::2], results[1::2], strict=True)
-    return [Packed((terms,), job.batch, roots) for job, terms, roots in each]
+    each = zip(jobs, out_tree.unflatten(results), strict=True)
+    return [Packed((terms,), job.batch, *rest) for job, (terms, *rest) in each]
 
 
-def _result_types(strips: Strips) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
-    return (
+def _result_types(strips: Strips, has_evidence: bool) -> _Results:
+    evidence = strips.matrices, len(Evidence._fields), strips.count * strips.lines
+    return _Results(
         jax.ShapeDtypeStruct((strips.terms * strips.matrices, *strips.padded), jnp.float16),
         jax.ShapeDtypeStruct((strips.matrices, strips.padded_scales), jnp.float32),
+        jax.ShapeDtypeStruct(evidence, jnp.float32) if has_evidence else None,
     )
 
 
 def _pack_strip(
-    strips: Strips, split: Split, planes: Sequence[Ref], terms: Ref, roots: Ref, program: jax.Array
+    strips: Strips, split: Split, planes: Sequence[Ref], outs: _Results, program: jax.Array
 ) -> None:
-    strip = _Strip(strips, split, planes, terms, *launch.divide(program, strips.count))
+    place, has_evidence = launch.divide(program, strips.count), outs.evidence is not None
+    strip = _Strip(strips, split, planes, outs.terms, *place, has_evidence)
+    guess, (largest, tally) = strip.convert(None)
 
-    def store_roots(exponents: jax.Array) -> None:
-        own = roots.at[strip.matrix, pl.ds(strip.index * strips.lines, strips.lines)]
-        store_unoptimized(own, scaling.power_of_two(exponents))
+    # The lines that fit keep their scales, so that no line's result depends on its neighbours.
+    scaled = largest * scaling.power_of_two(-2 * guess)
+    if tally:  # A line that the guard refuses at any scale is not worth a second reading.
+        scaled = jnp.where(tally.spread(strips.k) < jnp.inf, scaled, 0)
+    exact = scaling.half_exponent(largest, scaling.FLOAT16_TOP)
+    exponents = jnp.where(scaled < _LIMIT, guess, exact)
 
-    guess, largest = strip.convert(None)
-    store_roots(guess)
-    by_line = strip.largest_by_line(largest)
-    scaled = by_line * scaling.power_of_two(-2 * guess)
+    lines = pl.ds(strip.index * strips.lines, strips.lines)
+    store_unoptimized(outs.roots.at[strip.matrix, lines], scaling.power_of_two(exponents))
+    if tally:
+        evidence = Evidence.of(tally, largest, scaling.power_of_two(-2 * exponents), strips.k)
+        for field, numbers in enumerate(evidence):
+            store_unoptimized(outs.evidence.at[strip.matrix, field, lines], numbers)
 
     @pl.when(~(jnp.max(scaled) < _LIMIT))
     def _() -> None:
-        # The other lines keep their scales, so that no line's result depends on its neighbours.
-        fits = scaled < _LIMIT
-        exponents = jnp.where(fits, guess, scaling.half_exponent(by_line, scaling.FLOAT16_TOP))
         plgpu.wait_smem_to_gmem(0)  # The first terms must land before those that replace them.
-        strip.convert(exponents)
-        store_roots(exponents)
+        dataclasses.replace(strip, tallies=False).convert(exponents)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,30 +130,47 @@ class _Strip:
     terms: Ref
     matrix: jax.Array
     index: jax.Array
+    tallies: bool
 
-    def convert(self, exponents: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    def convert(self, exponents: jax.Array | None) -> tuple[jax.Array, _Survey]:
         """Streams the strip through SMEM, and writes its terms. With no `exponents`, it guesses.
 
-        Returns the exponents used, and the largest magnitude at each place of a block.
+        Returns the exponents used, and what it found in each line.
         """
 
-        def step(indices: tuple[jax.Array], *args: Any) -> tuple[jax.Array, jax.Array]:
-            *refs, (used, largest) = args
+        def step(indices: tuple[jax.Array], *args: Any) -> tuple[jax.Array, _Survey]:
+            *refs, (used, survey) = args
             planes, outs = refs[: len(self.planes)], refs[len(self.planes) :]
-            values = bits.join(
-                [plgpu.load(p, layout=self._layout, optimized=False) for p in planes]
-            )
-            largest = jnp.maximum(largest, jnp.abs(values))
+            loaded = [plgpu.load(p, layout=self._layout, optimized=False) for p in planes]
+            values = bits.join(loaded)
+            survey = self._add(survey, jnp.abs(values))
             if exponents is None:
-                used = lax.cond(indices[0] == 0, self._guess, lambda _: used, largest)
-            terms = self.split([values * self.factors(used)])
-            for ref, term in zip(outs, terms, strict=True):
+                used = lax.cond(indices[0] == 0, self._guess, lambda _: used, survey.largest)
+            for ref, term in zip(outs, self.split([values * self._factors(used)]), strict=True):
                 store_unoptimized(ref, term)
-            return used, largest
+            return used, survey
 
-        zeros = plgpu.layout_cast(jnp.zeros(self.strips.block, jnp.float32), self._layout)
+        def zeros(dtype: DTypeLike) -> jax.Array:
+            return plgpu.layout_cast(jnp.zeros(self._part, dtype), self._layout)
+
+        tally = Tally(*map(zeros, (jnp.float32, jnp.int32, jnp.int32))) if self.tallies else None
         unknown = plgpu.layout_cast(jnp.zeros(self.strips.lines, jnp.int32), self._line_layout)
-        carry = unknown if exponents is None else exponents, zeros
+        carry = unknown if exponents is None else exponents, _Survey(zeros(jnp.float32), tally)
+        used, (largest, tally) = self._stream(step, carry)
+        by_line = jax.tree.map(lambda sums: jnp.sum(sums, self.strips.k_axis), tally)
+        return used, _Survey(jnp.max(largest, self.strips.k_axis), by_line)
+
+    def _add(self, survey: _Survey, magnitudes: jax.Array) -> _Survey:
+        """Returns the survey with one more block. It is folded along K, to save registers."""
+        depth, (largest, tally) = self._part[self.strips.k_axis], survey
+        for start in range(0, self.strips.depth, depth):
+            part = magnitudes[self.strips.operand.as_stored(np.s_[:], np.s_[start : start + depth])]
+            largest = jnp.maximum(largest, part)
+            tally = tally and Tally(*map(jnp.add, tally, Tally.of(part)))
+        return _Survey(largest, tally)
+
+    def _stream(self, step: Callable[..., Any], carry: Any) -> Any:
+        """Folds `step` over the blocks of the planes and of the terms."""
         if self.strips.is_aligned:
             return self._pipeline(step, self.planes, carry)
         shape, stages = self.strips.block, self.strips.stages
@@ -176,17 +219,15 @@ class _Strip:
         pl.loop(0, ahead)(fetch)
         return self._pipeline(fetch_and_step, [], carry)
 
-    def largest_by_line(self, magnitudes: jax.Array) -> jax.Array:
-        return jnp.max(magnitudes, axis=self.strips.k_axis)
-
-    def factors(self, exponents: jax.Array) -> jax.Array:
+    def _factors(self, exponents: jax.Array) -> jax.Array:
         """Returns a block of the factors that scale its lines."""
         by_line, line_axis = scaling.power_of_two(-2 * exponents), 1 - self.strips.k_axis
         spread = lax.broadcast_in_dim(by_line, self.strips.block, (line_axis,))
         return plgpu.layout_cast(spread, self._layout)
 
     def _guess(self, magnitudes: jax.Array) -> jax.Array:
-        return scaling.half_exponent(self.largest_by_line(magnitudes), _GUESSED_TOP)
+        top = _GUARDED_TOP if self.tallies else _GUESSED_TOP
+        return scaling.half_exponent(jnp.max(magnitudes, self.strips.k_axis), top)
 
     def _spec(self, matrix: jax.Array) -> plgpu.BlockSpec:
         return plgpu.BlockSpec(
@@ -196,11 +237,21 @@ class _Strip:
         )
 
     @property
+    def _tile(self) -> tuple[int, int]:
+        """The part of a block that the warpgroup holds in one vector for each thread."""
+        values = 512 if self.strips.is_aligned else 128  # Mosaic reduces runs of four at most.
+        width = min(self.strips.block[1], values // 4)
+        return values // width, width
+
+    @property
+    def _part(self) -> tuple[int, int]:
+        """The shape of a block once it is folded along K into single tiles."""
+        return self.strips.operand.as_stored(self.strips.lines, self._tile[self.strips.k_axis])
+
+    @property
     def _layout(self) -> Any:
-        if not self.strips.is_aligned:
-            return scalar_layout(min(self.strips.block[1], 32))
-        width = min(self.strips.block[1], 128)
-        return contiguous_layout(512 // width, width)  # Mosaic reduces runs of four at most.
+        height, width = self._tile
+        return contiguous_layout(height, width) if self.strips.is_aligned else scalar_layout(width)
 
     @property
     def _line_layout(self) -> Any:

@@ -1,4 +1,4 @@
-"""Two float16 passes: near float32, relative to each row's and column's norm. See docs/fast.md.
+"""Two float16 passes: "high" where the guard accepts the operands, and "fast" with no guard.
 
 Rows of A and columns of B are scaled into float16's range. With h() rounding to float16:
 
@@ -7,7 +7,16 @@ Rows of A and columns of B are scaled into float16's range. With h() rounding to
     A·B ≈ near·most + far·rest
 
 `most + rest` is almost exactly B, so the two passes hold near·B. And `rest` is roughly B/s, so the
-remainder that `far` holds s times adds (A − near)·B.
+remainder that `far` holds s times adds (A − near)·B. The roundings of `far` and `rest` each cost
+2⁻¹¹/s, and the product of the two remainders costs s·2⁻²². In bfloat16 the same would give 1e-4.
+
+With the guard, the bound of "high" is spent like this, in units of 2⁻¹⁵ · |A| @ |B|:
+
+    the split                                                1.07
+    truncation over 512 of K                                 0.67
+    truncation beside what flushes leave, over 16,384 of K   0.17
+    tiny values                                              0.07
+                                                             1.98, of 2
 """
 
 import dataclasses
@@ -20,11 +29,12 @@ import numpy as np
 
 from pallas_kernels import bits
 from pallas_kernels.gemm import blocks, scaling
+from pallas_kernels.gemm.guard import Guard
 from pallas_kernels.gemm.hopper.accumulation import Accumulation, InTurn
 from pallas_kernels.gemm.hopper.packing.scaled import Scaled
 from pallas_kernels.gemm.problem import BFLOAT16, FLOAT16, FLOAT32, Matrix, Precision, Problem
-from pallas_kernels.gemm.schemes.base import SplitScheme, Work, XlaScheme
-from pallas_kernels.hardware import AMPERE, H100, Device
+from pallas_kernels.gemm.schemes.base import SplitScheme, Work, XlaScheme, can_be_guarded
+from pallas_kernels.hardware import AMPERE, H100, HOPPER, Device
 from pallas_kernels.tiers import cdiv
 
 # On positive data, Hopper's tensor cores lose 4.7e-6 of a sum of this many float16 products.
@@ -33,40 +43,14 @@ _CUT_BITS = 13  # Of float32's mantissa, to leave float16's.
 
 
 @dataclasses.dataclass(frozen=True)
-class Float16Passes(SplitScheme, XlaScheme):
+class _Split(SplitScheme):
     """`stretch` is s. It trades the rounding of `far` and `rest` against their extra product."""
 
     stretch: int
-    flush_k: int
 
+    name = "two float16 passes"
     term_dtype = FLOAT16
-    packer = Scaled()
-
-    @classmethod
-    def of(cls, problem: Problem, precision: Precision, device: Device = H100) -> Self | None:
-        operands = problem.a.dtypes, problem.b.dtypes
-        # With a bfloat16 operand, two bfloat16 passes need no scaling.
-        if precision != "fast" or problem.is_wide or (BFLOAT16,) in operands:
-            return None
-        if device.capability < AMPERE:  # Older GPUs take one float32 dot.
-            return None
-        # Other GPUs have not been measured, and are taken to lose twice as much.
-        flush_k = _FLUSH_K if device.capability == H100.capability else _FLUSH_K // 2
-        if (FLOAT32,) in operands:
-            return cls(64, 2 * flush_k)  # Its contract allows twice the error.
-        return cls(32, flush_k)  # A flyte24 has so few bits that `far` is then exact.
-
-    @property
-    def name(self) -> str:
-        return "two float16 passes"
-
-    @property
-    def passes(self) -> tuple[tuple[int, int], ...]:
-        return (0, 0), (1, 1)
-
-    @property
-    def accumulation(self) -> Accumulation:
-        return InTurn(flush_k=self.flush_k, swings=True)
+    passes = (0, 0), (1, 1)
 
     def split(self, side: int, planes: Sequence[jax.Array]) -> bits.Planes:
         (x,) = planes
@@ -77,6 +61,40 @@ class Float16Passes(SplitScheme, XlaScheme):
             most = _round(x * (1 - 1 / self.stretch))
             terms = most, x - most
         return tuple(term.astype(jnp.float16) for term in terms)
+
+
+@dataclasses.dataclass(frozen=True)
+class GuardedTwoPasses(_Split):
+    packer = Scaled(has_evidence=True)
+    accumulation = InTurn(flush_k=512, longest_k=16_384)
+    guard = Guard(floor=2**-24, spare=2**-19)
+
+    @classmethod
+    def of(cls, problem: Problem, precision: Precision, device: Device = H100) -> Self | None:
+        applies = precision == "high" and can_be_guarded(problem) and _saves_a_pass(problem)
+        return cls(_stretch(problem)) if applies else None
+
+
+@dataclasses.dataclass(frozen=True)
+class TwoPasses(_Split, XlaScheme):
+    """The same with no guard. `flush_k` is as long as the error on random data allows."""
+
+    flush_k: int
+
+    packer = Scaled()
+
+    @classmethod
+    def of(cls, problem: Problem, precision: Precision, device: Device = H100) -> Self | None:
+        # GPUs from before Ampere take one float32 dot.
+        if precision != "fast" or not _saves_a_pass(problem) or device.capability < AMPERE:
+            return None
+        # Other GPUs have not been measured, and are taken to lose twice as much.
+        flush_k = _FLUSH_K if device.capability == HOPPER else _FLUSH_K // 2
+        return cls(_stretch(problem), flush_k * (2 if _has_float32(problem) else 1))
+
+    @property
+    def accumulation(self) -> Accumulation:
+        return InTurn(flush_k=self.flush_k, swings=True)
 
     def multiply(self, a: Matrix, b: Matrix, out_dtype: np.dtype) -> jax.Array:
         rows, columns = _exponents(a), _exponents(b.mT)
@@ -98,7 +116,22 @@ class Float16Passes(SplitScheme, XlaScheme):
         flushes = cdiv(problem.k, self.flush_k)
         traffic = 2 * problem.operand_bytes + 4 * problem.values
         traffic += (12 + 2 * flushes) * problem.outputs
-        return Work(FLOAT16, 2, traffic, launches=6 + 4 * flushes)
+        return Work("float16", 2, traffic, launches=6 + 4 * flushes)
+
+
+def _saves_a_pass(problem: Problem) -> bool:
+    """With a bfloat16 operand, two bfloat16 passes need no scaling."""
+    return problem.is_narrow and (BFLOAT16,) not in (problem.a.dtypes, problem.b.dtypes)
+
+
+def _has_float32(problem: Problem) -> bool:
+    """The contract then allows twice the error."""
+    return (FLOAT32,) in (problem.a.dtypes, problem.b.dtypes)
+
+
+def _stretch(problem: Problem) -> int:
+    """A flyte24 has so few bits that with s = 32, `far` is exact."""
+    return 64 if _has_float32(problem) else 32
 
 
 def _round(x: jax.Array) -> jax.Array:
