@@ -50,9 +50,15 @@ _OTHER = [
 ]
 
 SUITES = {
-    # The products in the shipped table.
+    # The products in the H100's table.
     "table": _SQUARE + _SKINNY + _MEDIUM + _OTHER,
-    # Those, the ones that XLA serves, and some that flytes lose.
+    # The products in the H200's table.
+    "large": [
+        f"{cube}:{precision}"
+        for cube in _cubes(4096, 8192, types="float32@float32")
+        for precision in ("tensorfloat32", "fast", "high", "highest")
+    ],
+    # The products of the table, the ones that XLA serves, and some that we lose.
     "gpu": [
         *_SQUARE,
         *_cubes(1024, 2048, 4096, 8192, types="float32@float32"),

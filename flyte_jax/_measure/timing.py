@@ -64,10 +64,11 @@ def _warm_host_times(call: Callable[[], Any]) -> list[float]:
 
 
 def _kernel_times(call: CompiledCall) -> list[float]:
-    _, milliseconds = _cupti().measure(call.function, iterations=3)(*call.args)
-    if milliseconds is None:
+    """Returns three samples. Each is its own profile, because a guard's branches have no order."""
+    samples = [_cupti().measure(call.function)(*call.args)[1] for _ in range(3)]
+    if None in samples:
         raise ValueError("The call launched no kernel, so there is nothing to time.")
-    return [1e3 * duration for duration in milliseconds]
+    return [1e3 * milliseconds for milliseconds in samples]
 
 
 @functools.cache

@@ -8,13 +8,12 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import bits
-from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Matrix, Problem
+from pallas_kernels.gemm.problem import BFLOAT16, FLOAT32, Matrix, Problem, product_shape
 
 
 def zeros(a: Matrix, b: Matrix) -> jax.Array:
     """Returns zeros in the shape of `a @ b`, and the type of its sums."""
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return jnp.zeros((*batch, a.shape[-2], b.shape[-1]), Problem.of(a, b).sum_dtype)
+    return jnp.zeros(product_shape(a, b), Problem.of(a, b).sum_dtype)
 
 
 def decode(a: Matrix, b: Matrix) -> tuple[jax.Array, jax.Array]:

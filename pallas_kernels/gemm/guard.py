@@ -49,12 +49,12 @@ class Tally(NamedTuple):
     Attributes:
       total: The sum of the magnitudes.
       exponents: The sum of their biased exponents. An exponent is at most the logarithm.
-      count: The number of nonzero ones.
+      nonzeros: The number of magnitudes that are not zero.
     """
 
     total: jax.Array
     exponents: jax.Array
-    count: jax.Array
+    nonzeros: jax.Array
 
     @classmethod
     def of(cls, magnitudes: jax.Array) -> Self:
@@ -64,8 +64,8 @@ class Tally(NamedTuple):
 
     def spread(self, k: int) -> jax.Array:
         """Returns an upper bound on each line's spread, or infinity for a line that is refused."""
-        logarithms = (self.exponents - _BIAS * self.count).astype(jnp.float32) * math.log(2)
-        count = self.count.astype(jnp.float32)
+        logarithms = (self.exponents - _BIAS * self.nonzeros).astype(jnp.float32) * math.log(2)
+        count = self.nonzeros.astype(jnp.float32)
         spread = count * jnp.log(self.total / count) - logarithms + _ROUNDING * k
         spread = jnp.where(spread <= _WIDEST_SPREAD * k, spread, jnp.inf)
         return jnp.where(self.total == 0, 0, spread)
@@ -89,7 +89,7 @@ class Evidence(NamedTuple):
     @classmethod
     def of(cls, tally: Tally, largest: jax.Array, factors: jax.Array, k: int) -> Self:
         """Returns it for lines of `k` values, which are multiplied by `factors`."""
-        count, is_zero = tally.count.astype(jnp.float32), tally.total == 0
+        count, is_zero = tally.nonzeros.astype(jnp.float32), tally.total == 0
         zeros = jnp.where(is_zero, 0, k - count)
         inverse_mean = jnp.where(is_zero, 0, count / (tally.total * factors))
         return cls(zeros, tally.spread(k), inverse_mean, largest)

@@ -189,6 +189,11 @@ class Problem:
         return 0 in (self.batch, self.m, self.k, self.n)
 
 
+def product_shape(a: Matrix, b: Matrix) -> tuple[int, ...]:
+    """Returns the shape of `a @ b`."""
+    return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+
+
 def broadcast_index(index: jax.Array, batch: Sequence[int], own: Sequence[int]) -> jax.Array:
     """Returns which matrix of an operand, with batch shape `own`, makes a matrix of the result."""
     matrix = jnp.int32(0)

@@ -13,7 +13,7 @@ from pallas_kernels.gemm.hopper.cost import FITTED, estimate
 from pallas_kernels.hardware import H100
 from tests.benchmarks_tests.fake_gpu import write_log
 
-CASES = ["4096x4096x4096", "16x8192x8192:float32@flyte24.T", "256x256x256"]
+CASES = ["4096x4096x4096:bfloat16@flyte24", "16x8192x8192:float32@flyte24.T", "256x256x256"]
 FACTORS = {"hbm_rate": 0.8, "launch": 1.5, "load_latency": 1.3, "per_value_staged": 0.7}
 
 
@@ -25,7 +25,8 @@ def test_the_fit_recovers_perturbed_constants(tmp_path):
             tuning.candidates(case.problem, case.schedule().scheme, H100, every_depth=False)
         )
         for s in random.Random(0).sample(schedules, 25):
-            results[Trial(case, s.config)] = {"microseconds": estimate(s, H100.cores, truth)}
+            time = estimate(case.schedule(s.config), H100.cores, truth)
+            results[Trial(case, s.config)] = {"microseconds": time}
     log, spoiled = tmp_path / "log", next(iter(results))
     write_log(log, results, {"device": H100.name})
     write_log(log, {spoiled: {"failure": "It crashed or hung."}}, {"device": H100.name})

@@ -1,5 +1,6 @@
 """The sweep, the order of the search, the table, and `flyte-jax tune`."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -22,6 +23,7 @@ from pallas_kernels.hardware import H100
 from tests.benchmarks_tests import fake_gpu
 
 CASE = Case(256, 256, 256)
+H200 = dataclasses.replace(H100, name="NVIDIA H200")
 SCHEME = CASE.schedule().scheme
 TRIALS = [Trial(CASE, fj.Config("kern_a_kern_b", 64, 64, 32, stages)) for stages in range(2, 7)]
 
@@ -78,18 +80,19 @@ def test_every_scheme_is_searched_and_has_its_own_entry(tmp_path, monkeypatch):
     assert {s: tuning.look_up(case.problem, s, H100) for s in winners} == winners
 
 
-def test_the_shipped_table_has_its_suite_and_none_of_the_layers():
+@pytest.mark.parametrize(("gpu", "own"), [(H100, "table"), (H200, "large")], ids=["H100", "H200"])
+def test_a_shipped_table_has_its_suite_and_none_of_the_layers(gpu, own):
     def entries(suite):
         return {
             tuning.table_key(case.problem, scheme): Schedule.of(case.problem, scheme, config)
             for case in suites.parse([suite])
-            for scheme in backend.schemes_for(case.problem, Request(case.precision), H100)
-            if (config := tuning.look_up(case.problem, scheme, H100))
+            for scheme in backend.schemes_for(case.problem, Request(case.precision), gpu)
+            if (config := tuning.look_up(case.problem, scheme, gpu))
         }
 
-    listed = entries("table")
-    assert set(listed) == set(json.loads(tuning.table_path(H100).read_bytes()))
-    assert {s.problem for s in listed.values()} == {c.problem for c in suites.parse(["table"])}
+    listed = entries(own)
+    assert set(listed) == set(json.loads(tuning.table_path(gpu).read_bytes()))
+    assert {s.problem for s in listed.values()} == {c.problem for c in suites.parse([own])}
     assert not any(schedule.obstacle for schedule in listed.values())
     assert not entries("layers")
 

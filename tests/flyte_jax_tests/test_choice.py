@@ -42,7 +42,7 @@ def test_each_strategy_is_its_own_program(strategy):
 
 @pytest.mark.lowering
 def test_the_order_is_config_then_table_then_heuristic():
-    listed, other = typed(4096, 4096), typed(4000, 4000)
+    listed, other = typed(1024, 1024), typed(1040, 1040)
     with as_if_on():
         assert fj.explain(listed, listed, config=CONFIG).config == CONFIG
         assert "table for NVIDIA H100" in fj.explain(listed, listed).reason
@@ -104,7 +104,7 @@ def test_small_m_streams_the_weight_through_registers():
         ("NVIDIA B200", "flyte24", {}, "compute capability 9.0"),
         ("NVIDIA H200", "flyte16", {}, "bfloat16"),
         ("NVIDIA H200", "flyte40", {}, "float64"),
-        ("NVIDIA H200", "flyte24", {"precision": "highest"}, "no faster than float32 arithmetic"),
+        ("NVIDIA H200", "float32", {"precision": "highest"}, "no faster than float32 arithmetic"),
         ("NVIDIA H200", "flyte24", {"implementation": "xla"}, "named"),
     ],
 )

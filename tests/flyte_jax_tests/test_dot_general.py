@@ -143,7 +143,12 @@ def test_every_precision_reaches_matmul(precision):
         functools.partial(fj.einsum, "ij,jk", precision=precision),
         fj.lift(jnp.matmul, precision),
     ]
-    assert [precisions(f, floats(2, 3), floats(3, 4)) for f in functions] == [[precision]] * 3
+    general = "high" if precision == "tensorfloat32" else precision  # It takes JAX's names.
+    assert [precisions(f, floats(2, 3), floats(3, 4)) for f in functions] == [
+        [general],
+        [precision],
+        [precision],
+    ]
 
 
 def test_einsum_keeps_its_precision_under_another_default():

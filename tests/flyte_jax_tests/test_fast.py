@@ -41,8 +41,7 @@ def explained(m, k, n, a="flyte24", b="flyte24", precision="fast", **options):
         ((16, 8192, 8192), THREE),
         ((1024, 1024, 1024), THREE),
         ((1000, 1000, 1000), THREE),
-        ((4096, 4096, 4096, "float16"), THREE),
-        ((4096, 4096, 4096, "float16", "float16"), THREE),
+        ((4096, 4096, 4096, "float16"), TWO),
         ((4096, 4096, 4096, "bfloat16"), "two bfloat16 passes"),
         ((4096, 4096, 4096, "flyte16", "flyte16"), "one bfloat16 pass"),
         ((8192, 8192, 8192, "flyte40", "flyte40"), "9 int8 passes"),
@@ -57,10 +56,11 @@ def test_hopper_takes_fewer_passes_only_where_they_pay(x64, product, scheme):
         chosen, high = explained(*product), explained(*product, precision="high")
     assert chosen.scheme == scheme
     assert scheme in chosen.reason
-    if "float16" in scheme.split() or "int8" in scheme:
-        assert f"times as long in {high.scheme}" in chosen.reason
-    else:
-        assert (chosen.scheme, chosen.config) == (high.scheme, high.config)
+    # With a float16 and no float32, the bound is the narrow one, and so it runs what "high" does.
+    is_high = product[3:] == ("float16",) or not (scheme == TWO or "int8" in scheme)
+    assert not is_high or (chosen.scheme, chosen.config) == (high.scheme, high.config)
+    assert bool(chosen.fallback) == (is_high and scheme == TWO)
+    assert is_high or "times as long in" in chosen.reason
 
 
 @pytest.mark.parametrize(
@@ -95,8 +95,10 @@ def test_what_is_named_decides_the_scheme():
         config = explained(*size).config
         assert explained(*size, config=config).scheme == TWO
         assert explained(*size, strategy="kern_a_pack_b").scheme == THREE
+        assert explained(*size, precision="high", config=config).fallback == THREE
+        assert explained(*size, precision="high", strategy="pack_a_pack_b").scheme == THREE
         with pytest.raises(ValueError, match="does not fit"):
-            explained(*size, precision="high", config=config)
+            explained(*size, precision="highest", config=config)
 
 
 @pytest.mark.slow

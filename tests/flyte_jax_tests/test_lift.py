@@ -239,8 +239,8 @@ def product_of(**options):
         (product_of(precision="highest"), ("float32", "float32"), "highest", ""),
         (product_of(precision="F32_F32_F32"), ("float32", "flyte24"), None, "dot algorithm"),
         (product_of(), ("bfloat16", "bfloat16"), None, "16 bits"),
-        (product_of(), ("int32", "int32"), None, "real floats"),
-        (product_of(), ("complex64", "complex64"), None, "real floats"),
+        (product_of(), ("int32", "int32"), None, "not of floats"),
+        (product_of(), ("complex64", "complex64"), "high", ""),
     ],
 )
 def test_which_products_go_to_matmul(function, kinds, precision, reason):

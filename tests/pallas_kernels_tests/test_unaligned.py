@@ -149,7 +149,7 @@ def copies_of_the_weight(function, case, card=H100):
 )
 def test_the_program_makes_no_copy_of_the_weight(name, precision):
     case = Case.parse(name)
-    assert not copies_of_the_weight(functools.partial(case.multiply, precision=precision), case)
+    assert not copies_of_the_weight(case.at(precision).multiply, case)
 
 
 @pytest.mark.lowering

@@ -87,6 +87,9 @@ class Unflushed(Accumulation):
     def registers(self, sums: int) -> int:
         return sums
 
+    def slowdown(self, columns: int) -> float:
+        return 1 if columns > 128 else 1.15
+
     def run(self, mainloop: Mainloop, deferred: Sequence[Store]) -> jax.Array:
         return mainloop.sum_all(deferred)
 

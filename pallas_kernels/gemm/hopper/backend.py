@@ -12,7 +12,7 @@ from pallas_kernels.gemm import schemes, xla
 from pallas_kernels.gemm.hopper import tuning
 from pallas_kernels.gemm.hopper.cost import GUARD_MICROSECONDS, estimate
 from pallas_kernels.gemm.hopper.schedule import Schedule
-from pallas_kernels.gemm.problem import Matrix, Problem
+from pallas_kernels.gemm.problem import Matrix, Problem, product_shape
 from pallas_kernels.gemm.request import (
     Call,
     Explanation,
@@ -25,7 +25,7 @@ from pallas_kernels.gemm.schemes.base import SplitScheme
 from pallas_kernels.hardware import Device
 
 _MARGIN = 1.1  # By which a kernel must beat XLA's dot on plain floats, since estimates are rough.
-_TOO_SHORT = 1.5 * GUARD_MICROSECONDS  # For a product to gain from a guarded scheme.
+_TOO_SHORT = 3 * GUARD_MICROSECONDS  # For a product to gain from a guarded scheme.
 _SHORTEST = 6  # Microseconds, of any product in the kernels.
 
 
@@ -104,16 +104,20 @@ def multiply_guarded(
     otherwise: Callable[[], jax.Array],
     finish: Callable[[jax.Array], jax.Array] = lambda product: product,
 ) -> jax.Array:
-    """Packs the operands. Returns `finish` of their product if the guard accepts them."""
+    """Returns `finish` of the product if the guard accepts the packed operands, else `otherwise()`.
+
+    The result is flattened.
+    """
     from pallas_kernels.gemm.hopper import kernel
 
     a, b = kernel.pack(operands[0], operands[1], schedule, device.cores)
     guard, of_a, of_b = schedule.scheme.guard, a.evidence, b.evidence
     assert guard is not None and of_a is not None and of_b is not None  # noqa: PT018
+    # Flat results have one layout. XLA would pick its own dot's, and copy the kernel's result.
     return lax.cond(
         guard.accepts(of_a, of_b, schedule.problem.k),
-        lambda: finish(kernel.gemm(a, b, schedule, device.cores)),
-        otherwise,
+        lambda: finish(kernel.gemm(a, b, schedule, device.cores)).ravel(),
+        lambda: otherwise().ravel(),
     )
 
 
@@ -174,7 +178,8 @@ def _run(call: Call, device: Device, a: Matrix, b: Matrix) -> jax.Array:
     schedule = plan(call, device).schedule
     if not schedule.scheme.guard:
         return multiply(schedule, device, a, b)
-    return multiply_guarded(schedule, device, (a, b), lambda: fallback(call, device).multiply(a, b))
+    out = multiply_guarded(schedule, device, (a, b), lambda: fallback(call, device).multiply(a, b))
+    return out.reshape(product_shape(a, b))
 
 
 HOPPER = GemmBackend(

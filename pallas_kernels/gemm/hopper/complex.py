@@ -17,7 +17,7 @@ from jax import lax
 from pallas_kernels import dispatch
 from pallas_kernels.gemm.hopper import backend
 from pallas_kernels.gemm.hopper.backend import Plan
-from pallas_kernels.gemm.problem import FLOAT32, Matrix, MatrixType
+from pallas_kernels.gemm.problem import FLOAT32, Matrix, MatrixType, product_shape
 from pallas_kernels.gemm.request import (
     Call,
     Explanation,
@@ -76,7 +76,8 @@ def _run(call: Call, device: Device, a: Matrix, b: Matrix) -> jax.Array:
         fallback = backend.fallback(_real(call, 4), device)
         return _join_four(fallback.multiply(*_each_with_each(a, b)))
 
-    return backend.multiply_guarded(schedule, device, (a, b), four_products, _join_three)
+    out = backend.multiply_guarded(schedule, device, (a, b), four_products, _join_three)
+    return out.reshape(product_shape(a, b)[1:])
 
 
 def _each_with_each(a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:

@@ -13,7 +13,7 @@ from pallas_kernels.tiers import L2_BYTES, SMEM_BYTES, cdiv
 
 _CYCLES_PER_MICROSECOND = 1700.0
 _SHARPNESS = 4
-GUARD_MICROSECONDS = 25  # Its kernels, and the host's wait for their verdict.
+GUARD_MICROSECONDS = 12  # Its four small kernels, and the gaps between them.
 
 # These are set from timings of products whose rows are not aligned.
 _UNALIGNED_SLOWDOWN = 1.4  # Of converting in registers, with one load for each value.
@@ -102,10 +102,10 @@ def _step_cycles(schedule: Schedule, c: Constants) -> float:
     converting = (
         left.converts * c.per_value_in_registers * schedule.tiling.register_block[0] * block_k
     )
-    converting *= _UNALIGNED_SLOWDOWN**left.unaligned * max(left.terms / 2, 1)
+    converting *= _UNALIGNED_SLOWDOWN**left.unaligned * max(left.terms - 1, 1)
     # A consumer waits for its own products, so only the other consumer can fill that time.
     consumer = tensor_cores / schedule.tiling.consumers + converting + c.tensor_core_latency
-    staging = c.per_value_staged * right.block * block_k * right.terms / 2
+    staging = c.per_value_staged * right.block * block_k * (right.terms - 1)
     converter = right.converts * (c.converter_latency + staging)
 
     smem = loaded + 2.5 * sum(block.nbytes for block in schedule.storage.converted_blocks)

@@ -63,7 +63,8 @@ def pack(jobs: Sequence[Job], k: int, cores: int, has_evidence: bool) -> list[Pa
     order = sorted(range(len(jobs)), key=lambda i: -strips[i].lines)
 
     def kernel(*refs: Ref) -> None:
-        planes, outs = tree.unflatten(refs[: len(arrays)]), out_tree.unflatten(refs[len(arrays) :])
+        planes = jax.tree.unflatten(tree, refs[: len(arrays)])
+        outs = jax.tree.unflatten(out_tree, refs[len(arrays) :])
         program = lax.axis_index("program")
         for i in order:
             own = functools.partial(_pack_strip, strips[i], jobs[i].split, planes[i], outs[i])
@@ -80,7 +81,7 @@ def pack(jobs: Sequence[Job], k: int, cores: int, has_evidence: bool) -> list[Pa
         kernel_name="flyte_scaled_pack",
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(*arrays)
-    each = zip(jobs, out_tree.unflatten(results), strict=True)
+    each = zip(jobs, jax.tree.unflatten(out_tree, results), strict=True)
     return [Packed((terms,), job.batch, *rest) for job, (terms, *rest) in each]
 
 
