@@ -238,7 +238,7 @@ def test_lift_sends_a_product_and_its_gradients_at_the_programs_precision(
 @at_each_precision
 def test_a_large_product_by_default(precision):
     """No test's patch chooses here. The second operands go to the fallback, which may be XLA's."""
-    shape, multiply = (4096, 2048, 4096), jax.jit(functools.partial(fj.matmul, precision=precision))
+    shape, multiply = (4096, 4096, 4096), jax.jit(functools.partial(fj.matmul, precision=precision))
     a, b = typed(*shape[:2], kind="float32"), typed(*shape[1:], kind="float32")
     assert fj.explain(a, b, precision=precision).scheme == GUARDED[precision]
     for make in hard_data.normal, hard_data.scales_along_k:

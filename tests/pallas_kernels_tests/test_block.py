@@ -102,8 +102,8 @@ def weight(outputs, inputs):
     return stored(operand((outputs, inputs), "float32")[1] / np.sqrt(inputs), "bfloat16")
 
 
-def config_of(kind, width, option):
-    return list(launch.configs(kind, width))[option]
+def config_of(epilogue, width, option):
+    return list(launch.configs(epilogue, width))[option]
 
 
 def rejoined(stream):
@@ -212,7 +212,7 @@ def test_products_lower_with_the_predicted_smem(option):
         epilogues.RMS_NORM: (256, 512),
         epilogues.SWIGLU_BACKWARD: (512, 256),
     }
-    schedules = [launch.schedule(kind, config, 82, *sizes[kind]) for kind in sizes]
+    schedules = [launch.schedule(epilogue, config, 82, *sizes[epilogue]) for epilogue in sizes]
     assert not any(schedule.obstacle for schedule in schedules)
     operands = (jnp.ones(s, jnp.bfloat16) for s in [(82, 512), (512, 512), (512, 512), (512, 256)])
     *forward, _, backward = compilers_smem(jax.grad(loss), *operands)

@@ -5,6 +5,7 @@ import pytest
 from jax import lax
 
 from pallas_kernels import transformer
+from pallas_kernels.transformer.linear import epilogues
 from pallas_kernels.transformer.tail.schedule import TailSchedule
 from tests.pallas_kernels_tests.test_block import (
     EPS,
@@ -25,7 +26,10 @@ from tests.products import GPU, compilers_smem, operand, stored
 
 
 def three_launches(width, inner):
-    return {"swiglu": config_of("swiglu", inner, 0), "norm": config_of("rms_norm", width, 0)}
+    return {
+        "swiglu": config_of(epilogues.SWIGLU, inner, 0),
+        "norm": config_of(epilogues.RMS_NORM, width, 0),
+    }
 
 
 def tail(backend, is_normed, **fusion):
