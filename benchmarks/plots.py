@@ -28,15 +28,18 @@ _NAMES = {
 
 # The operands' type and the contender, with a label and its offset.
 _POINTS = {
-    ("float32", "XLA TF32"): ("TF32", (8, -3)),
-    ("float32", "XLA bf16x3"): ("bf16x3", (-8, 0)),
+    ("float32", "XLA bfloat16"): ("bfloat16", (-8, -3)),
+    ("float32", "XLA TF32"): ("TF32", (-8, -3)),
+    ("float32", "XLA bf16x3"): ("bf16x3", (-8, -3)),
+    ("float32", "XLA bf16x6"): ("bf16x6", (-8, -3)),
     ("float32", "XLA float32"): ("float32", (8, -3)),
     ("flyte56", "XLA float64"): ("float64", (8, -3)),
-    ("float32", "fj.matmul"): ('float32, "high"', (-8, -3)),
-    ("flyte24", "fj.matmul"): ('flyte24, "high"', (-6, -12)),
-    ("float32", "fj.matmul, fast"): ('float32, "fast"', (8, 0)),
-    ("flyte24", "fj.matmul, fast"): ('flyte24, "fast"', (8, -6)),
-    **{(f"flyte{n}", "fj.matmul, fast"): (f'flyte{n}, "fast"', (8, -3)) for n in (40, 48, 56)},
+    ("float32", "fj.matmul, tensorfloat32"): ('"tensorfloat32"', (0, -14)),
+    ("float32", "fj.matmul, fast"): ('"fast"', (8, 0)),
+    ("float32", "fj.matmul"): ('"high"', (-8, -3)),
+    ("flyte24", "fj.matmul"): ('"high", flyte24', (8, -3)),
+    ("float32", "fj.matmul, highest"): ('"highest"', (8, -3)),
+    **{(f"flyte{n}", "fj.matmul, fast"): (f'"fast", flyte{n}', (8, -3)) for n in (40, 48, 56)},
 }
 
 
@@ -126,13 +129,13 @@ def speed_and_error(results: Results) -> Figure:
             r for r in results["rows"] if (r["case"], r["contender"]) == (str(case), contender)
         )
         point = case.flops / row["microseconds"] / 1e6, row["error"]
-        colour = {"fj.matmul": "C0", "fj.matmul, fast": "C1"}.get(contender, "0.4")
+        colour = "0.4" if contender.startswith("XLA") else "C0"
         axes.plot(*point, "s" if contender.startswith("XLA") else "o", color=colour)
-        side = "left" if offset[0] > 0 else "right"
+        side = ("right", "center", "left")[np.sign(offset[0]) + 1]
         axes.annotate(label, point, offset, textcoords="offset points", color=colour, ha=side)
-    axes.set(xscale="log", yscale="log", xlim=(42, 640))
+    axes.set(xscale="log", yscale="log", xlim=(42, 1000))
     axes.set(xlabel="TFLOP/s, counting 2 M K N", ylabel="relative error")
-    _plain_ticks(axes.xaxis, [50, 100, 200, 400])
+    _plain_ticks(axes.xaxis, [50, 100, 200, 400, 800])
     axes.grid(alpha=0.3)
     return figure
 
@@ -202,7 +205,7 @@ def _plain_ticks(axis: Any, ticks: Sequence[int], labels: Sequence[str] | None =
 
 # Each figure's name, with the results that it shows and the function that draws them.
 FIGURES = {
-    "speed_and_error": ("gemm_h100", speed_and_error),
+    "speed_and_error": ("gemm_h200", speed_and_error),
     "study_sizes": ("study_sizes", sizes),
     "study_blocks": ("study_blocks", blocks),
     "study_formats": ("study_formats", formats),

@@ -1,6 +1,7 @@
 """GPT-2 (Radford et al., 2019) in stock NNX layers. Nothing here knows of flytes."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ class GPT2Config:
     vocabulary: int = 50257
     positions: int = 1024
     epsilon: float = 1e-5
+    embedding_dtype: str = "float32"  # The other layers compute in the type of their weights.
 
 
 class GPT2Block(nnx.Module):
@@ -36,8 +38,9 @@ class GPT2Block(nnx.Module):
 
 class GPT2(nnx.Module):
     def __init__(self, config: GPT2Config, rngs: nnx.Rngs) -> None:
-        self.tokens = nnx.Embed(config.vocabulary, config.width, rngs=rngs)
-        self.positions = nnx.Embed(config.positions, config.width, rngs=rngs)
+        embed = functools.partial(nnx.Embed, dtype=config.embedding_dtype, rngs=rngs)
+        self.tokens = embed(config.vocabulary, config.width)
+        self.positions = embed(config.positions, config.width)
         self.blocks = nnx.List([GPT2Block(config, rngs) for _ in range(config.layers)])
         self.norm = _norm(config, rngs)
 

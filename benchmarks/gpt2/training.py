@@ -1,5 +1,6 @@
 """The speed of a lifted training step, and the loss of a run on compressed weights and moments."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,10 +18,18 @@ from benchmarks.gpt2.contenders import HIGHEST, at_precision, checked_error
 from benchmarks.gpt2.model import GPT2Config
 
 TF32, COMPRESSED = "float32, TF32", "flyte24, flyte16 moments, lifted"
-LIFTED, LIFTED_TF32, LIFTED_HIGHEST = "lifted", "lifted, tensorfloat32", "lifted under highest"
+LIFTED, LIFTED_FAST = "float32, lifted", "float32, lifted fast"
+LIFTED_TF32, LIFTED_HIGHEST = "float32, lifted tensorfloat32", "float32, lifted under highest"
 
 # Errors of the gradient that show a contender to be broken.
-_TOLERANCES = {HIGHEST: 1e-4, LIFTED_HIGHEST: 1e-4, LIFTED: 1e-3, TF32: 1e-2, LIFTED_TF32: 1e-2}
+_TOLERANCES = {
+    HIGHEST: 1e-4,
+    LIFTED_HIGHEST: 1e-4,
+    LIFTED: 1e-3,
+    LIFTED_FAST: 1e-3,
+    TF32: 1e-2,
+    LIFTED_TF32: 1e-2,
+}
 _RATE, _B1, _DECAY = 5e-4, 0.9, 0.1
 _HELD_OUT_BATCHES = 8
 
@@ -36,6 +45,7 @@ def step_contenders(config: GPT2Config, sequences: int, length: int) -> dict[str
         TF32: program,
         LIFTED_HIGHEST: at_precision(lifted("high"), "highest"),
         LIFTED: lifted("high"),
+        LIFTED_FAST: lifted("fast"),
         LIFTED_TF32: lifted("tensorfloat32"),
     }
 
@@ -77,7 +87,7 @@ def _exact_gradient(config: GPT2Config, plain: Any, tokens: jax.Array) -> Any:
 
     It takes one sequence at a time, so that it fits where the float32 step does.
     """
-    loss = programs.loss(config)
+    loss = programs.loss(dataclasses.replace(config, embedding_dtype="float64"))
 
     @functools.partial(jax.jit, donate_argnums=0)
     def add(total: Any, plain: Any, sequence: jax.Array) -> Any:

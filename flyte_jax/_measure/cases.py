@@ -99,7 +99,8 @@ class Case:
 
     @functools.cached_property
     def problem(self) -> Problem:
-        a, b = (tuple(jax.tree.leaves(x)) for x in jax.eval_shape(self.random_operands))
+        with jax.enable_x64(self.is_wide):
+            a, b = (tuple(jax.tree.leaves(x)) for x in jax.eval_shape(self.random_operands))
         return Problem.of(Matrix(a), Matrix(b, self.transposed))
 
     def schedule(self, config: fj.Config | None = None, gpu: Device = H100) -> Schedule:

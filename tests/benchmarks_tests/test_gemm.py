@@ -10,8 +10,8 @@ import pytest
 from safetensors.flax import save_file
 
 import flyte_jax as fj
-from benchmarks import weights
-from benchmarks.compare import compare
+from benchmarks import suites, weights
+from benchmarks.compare import compare, contenders
 from flyte_jax._measure.cases import Case
 from flyte_jax._measure.contenders import Contender
 from tests.benchmarks_tests.binaries import benchmark
@@ -74,3 +74,9 @@ def test_a_wrong_result_is_not_timed():
 @pytest.mark.parametrize("name", ["3x4x5:flyte24@flyte24", "2x3x4x5:bfloat16@flyte40.T"])
 def test_a_case_is_its_name(name):
     assert str(Case.parse(name)) == name
+
+
+def test_every_product_of_the_suite_has_its_contenders():
+    fields = {str(case): contenders(case) for case in suites.parse(["gpu"])}
+    assert "XLA float64" in fields["8192x8192x8192:flyte40@flyte40"]
+    assert "band:4096x4096x4096:float32@float32" in fields

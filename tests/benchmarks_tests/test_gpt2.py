@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import re
 from pydoc_data import topics
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -17,7 +19,7 @@ from tests.nnx import import_nnx
 import_nnx()
 
 from benchmarks.gpt2 import contenders, inference, programs, training, weights  # noqa: E402
-from benchmarks.gpt2.sizes import FULL  # noqa: E402
+from benchmarks.gpt2.sizes import FULL, TOY  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.unoptimised]
 
@@ -123,3 +125,14 @@ def test_on_an_h100_a_token_reads_every_matrix_in_place(sequences, head):
     matrices = [w for w in report.weights if "kernel" in w.name or "embedding" in w.name]
     assert [(w.decoded, w.copied) for w in matrices] == [((), ())] * 8
     assert [p.implementation for p in report.products if p.weights] == ["mosaic_gpu"] * 6 + [head]
+
+
+def test_the_exact_gradient_has_no_float32_product(x64):
+    config = dataclasses.replace(TOY.wide, embedding_dtype="float64")
+    shapes = programs.weight_shapes(config)
+    wide = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.float64), shapes)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        lowered = jax.jit(jax.grad(programs.loss(config))).lower(wide, jnp.zeros((1, 9), int))
+    dots = re.findall(r"stablehlo\.dot_general.*", lowered.as_text())
+    assert dots
+    assert not any("f32" in dot for dot in dots)

@@ -70,7 +70,9 @@ class Tensorfloat32(XlaScheme):
         return blocks.dot(*blocks.decode(a, b), a, b, precision="tensorfloat32")
 
     def work(self, problem: Problem) -> Work:
-        return _dots(problem, "tensorfloat32", 1)
+        work = _dots(problem, "tensorfloat32", 1)
+        # On an H200, a complex product takes as long as 7 to 10 real ones.
+        return work._replace(passes=7) if problem.is_complex else work
 
 
 def _dots(problem: Problem, arithmetic: str, count: int) -> Work:
