@@ -17,6 +17,8 @@ CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/d
 	| awk 'NR == 1 && /^[0-9]/ { print ($$1 + 0 >= 580 ? "cuda13" : "cuda12") }')
 
 VENV := .venvs/python$(PYTHON_VERSION)-jax$(JAX)$(if $(CUDA),-$(CUDA))
+# Exact versions of all that is installed, so that a new release elsewhere cannot break a clone.
+PINS := .ci/pins/jax$(JAX).txt
 RUN := $(VENV)/bin/python -m
 
 # The demo's model is so small that a GPU would spend longer compiling than a CPU does training.
@@ -25,7 +27,7 @@ HRM := JAX_PLATFORMS=cpu $(RUN) hrm
 # Packages are compiled on first import. Without that cache, each process would lose seconds to JAX.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint venv
+.PHONY: demo test lint venv pins
 
 demo: $(VENV)/ready
 	$(RUN) benchmarks.demo
@@ -48,8 +50,14 @@ lint: $(VENV)/ready
 venv: $(VENV)/ready
 	@echo $(VENV)
 
+pins:
+	rm -f $(PINS) $(VENV)/ready
+	$(MAKE) venv
+	$(RUN) pip freeze --exclude-editable >$(PINS)
+
 # The stamp comes last, so an interrupted install starts again from nothing.
-$(VENV)/ready: pyproject.toml
+$(VENV)/ready: pyproject.toml $(wildcard $(PINS))
 	"$(PYTHON)" -m venv --clear $(VENV)
-	$(RUN) pip install --quiet --no-compile --editable '.[test,lint]' 'jax$(if $(CUDA),[$(CUDA)])==$(JAX)'
+	$(RUN) pip install --quiet --no-compile $(addprefix --constraint ,$(wildcard $(PINS))) \
+		--editable '.[test,lint]' 'jax$(if $(CUDA),[$(CUDA)])==$(JAX)'
 	touch $@
