@@ -16,10 +16,10 @@ def main(argv: Sequence[str]) -> None:
         weight = jax.random.normal(jax.random.key(0), (4096, 4096))
         w = fj.encode(weight, fj.flyte24)
         worst = abs(fj.decode(w) - weight) / abs(weight)
-        print(f"{w} takes {w.nbytes:,} bytes; as float32 it takes {weight.nbytes:,}.")
+        print(f"A 4096 × 4096 flyte24 takes {w.nbytes:,} bytes, and a float32 {weight.nbytes:,}.")
         print(f"No value has changed by more than {worst.max():.1e} of itself.")
         print(fj.explain(weight[:16], w).reason)
-        print('With precision="fast":', fj.explain(w, w, precision="fast").reason, end="\n\n")
+        print()
 
         size = 4096 if jax.default_backend() == "gpu" else 512
         cases = [Case(16, 4096, 4096, "float32"), Case(size, 4096, 4096)]

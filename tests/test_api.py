@@ -8,13 +8,20 @@ import pytest
 
 import flyte_jax
 import hrm.data
+import hrm.tasks
 import pallas_kernels
 from flyte_jax.__main__ import main as flyte_jax_main
 from hrm.__main__ import main as hrm_main
 
 (PATH,) = (Path(__file__).parents[1] / "docs").rglob("api.md")
 PAGE = PATH.read_text(encoding="utf-8")
-PACKAGES = {"fj": flyte_jax, "pk": pallas_kernels, "hrm": hrm, "hrm.data": hrm.data}
+PACKAGES = {
+    "fj": flyte_jax,
+    "pk": pallas_kernels,
+    "hrm": hrm,
+    "hrm.data": hrm.data,
+    "hrm.tasks": hrm.tasks,
+}
 PUBLIC = {
     f"{prefix}.{name}": getattr(package, name)
     for prefix, package in PACKAGES.items()

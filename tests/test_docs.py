@@ -53,3 +53,20 @@ def test_blocks_are_found_at_their_lines(tmp_path):
     page.write_text("Text\n```python\na = 1\n```\n```sh\nls\n```\n```python\nassert a\n```\n")
     assert examples(page) == "\n\na = 1\n\n\n\n\n\nassert a\n"
     assert ROOT / "README.md" in PAGES
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("[a-z]*/README.md"), *ROOT.glob("docs/**/*.md")]
+    links = [
+        (page, (page.parent / path if path else page), anchor)
+        for page in pages
+        for path, anchor in re.findall(r"\]\((?!http)([^#)]*)#?(.*?)\)", page.read_text("utf-8"))
+    ]
+    assert len(links) > 50
+    assert [link for link in links if not link[1].exists()] == []
+    assert [link for link in links if link[2] and link[2] not in anchors(link[1])] == []

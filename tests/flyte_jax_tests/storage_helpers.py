@@ -44,7 +44,7 @@ def write_raw(path, header, data, **json_options):
 
 
 def rewrite_manifest(path, **changes):
-    """Changes members of the manifest, and renews its checksum as docs/files.md specifies."""
+    """Changes members of the manifest, and renews its checksum as docs/reference/files.md says."""
     header, data = read_raw(path)
     manifest = json.loads(header["__metadata__"]["flyte_jax"]) | changes
     del manifest["crc32"]
