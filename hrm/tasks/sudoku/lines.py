@@ -27,6 +27,7 @@ _NAME = re.compile(r"\w{1,6}\s|[^,;|\t]{1,15}[,;|\t]")
 _COMMENT = re.compile(r"^\s*\"?(?:#|//|%)|\s(?:#|//)")
 _IGNORED_FIELD = re.compile(r'#(?:N/A\b|[A-Z][A-Z/0]{2,10}[!?])|(?<![^\s,;])"[^",;]*(?:#|//)[^"]*"')
 # What a spreadsheet makes of a grid that it takes for a number.
+_SPACED = re.compile(r"\b\d{3}(?:[ \xa0\u202f]\d{3}){26}\b")
 _ROUNDED = re.compile(
     r"\b\d[.,]\d++E\+(?:1[0-5]|[67]\d|80)\b|\b\d{1,3}(?:,\d{3}){5,}\b(?=\")", re.I
 )
@@ -55,7 +56,7 @@ class Cells(NamedTuple):
 
 def parse_line(line: str) -> Record | Cells | None:
     """Returns None for a comment, title, header or rule."""
-    line = _without_comment(line)
+    line = _SPACED.sub(lambda number: "".join(number[0].split()), _without_comment(line))
     if len(line) == 81 and re.fullmatch("[1-9 ]+", line) and line.count(" ") <= 81 - MIN_CLUES[81]:
         return Record(_grid(line.replace(" ", ".")))
     if record := _find_record(line):

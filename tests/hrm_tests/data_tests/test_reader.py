@@ -369,3 +369,10 @@ def test_damage_is_named_with_its_line(lines, message):
 def test_other_files_are_refused(content, message):
     with pytest.raises(ValueError, match=rf"^a\\x1bb .*{message}"):
         data.read_sudoku(content, "a\x1bb")
+
+
+def test_a_solution_with_spaces_between_its_thousands_is_read():
+    [(clues, solution)] = sudokus(1)
+    spaced = "\xa0".join(text(solution)[i : i + 3] for i in range(0, 81, 3))
+    [puzzle] = data.read_sudoku(f"one;{text(clues)};{spaced}".encode(), "f")
+    assert (puzzle.clues, puzzle.solution) == (tuple(clues), tuple(solution))
