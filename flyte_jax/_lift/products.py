@@ -48,6 +48,8 @@ def _obstacle(equation: JaxprEqn, has_flytes: bool) -> str | None:
     a, b, result = involved = types([*equation.invars, *equation.outvars])
     if not all(jnp.issubdtype(x.dtype, jnp.inexact) for x in involved):
         return "it is not of floats"
+    if "c" in (a.dtype.kind, b.dtype.kind) and result.dtype.kind != "c":
+        return "it drops the imaginary part of its result"
     if not isinstance(equation.params["precision"], tuple | None):
         return "it names a dot algorithm"
     if any(map(_is_partial_sum, involved)):

@@ -32,8 +32,8 @@ def product(
     """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast."""
     mesh, plan = sharding.mesh_of(a, b), sharding.explicit_layout(a, b)
     operands = (a, mesh, plan.a), (b, mesh, plan.b)
-    # A kernel rounds its own result only to bfloat16, and only if no device adds to it.
-    rounds = out_dtype == jnp.bfloat16 and not plan.summed
+    # A kernel rounds only a real result, only to bfloat16, and only if no device adds to it.
+    rounds = out_dtype == jnp.bfloat16 and not plan.summed and not Problem.of(a, b).is_complex
     dtype = out_dtype if rounds else Problem.of(a, b).sum_dtype
     with sharding.as_one_device(mesh):
         types = (sharding.shard_types(*operand) for operand in operands)

@@ -34,11 +34,13 @@ import jax.numpy as jnp
 
 from pallas_kernels import bits
 
-LONGEST_K = 2**23  # So many exponents can be added up in an int32.
+# Up to this K, exponents add up in an int32, and a float32 sum gives μ to within 2%. That error
+# cancels in the bound on S, and the factor 3 covers it in the loss.
+LONGEST_K = 2**20
 
 # Of a line, for each of its values. A wider line leaves too little of the bound for its partner.
 _WIDEST_SPREAD = 6
-_ROUNDING = 2**-10  # More than float32 arithmetic can take from a spread, for each value.
+_ROUNDING = 2**-10  # More than rounding a logarithm can take from a spread, for each value.
 _LARGEST_SUM = 2.0**125  # A few such sums can still be added, as a complex product does.
 _MANTISSA_BITS, _BIAS = 23, 127
 

@@ -61,11 +61,13 @@ def explain(call: Call, device: Device) -> Explanation:
 
 
 def _choose(call: Call, device: Device) -> dispatch.Choice:
-    named = call.request.named
-    # The gradient of a weight is as large as the weight, however few rows it multiplied.
-    if named == MMA.name and call.request.is_derivative and MMA.obstacle(call, device):
-        named = None
     backends = COMPLEX_BACKENDS if call.problem.is_complex else BACKENDS
+    named = call.request.named
+    # A weight's gradient is as large as the weight, however few rows it multiplied, and a real
+    # operand's gradient can be a complex product. The named kernel may not make either.
+    is_too_large = named == MMA.name and MMA.obstacle(call, device)
+    if call.request.is_derivative and (is_too_large or named not in [b.name for b in backends]):
+        named = None
     return dispatch.choose(backends, call, device, named)
 
 

@@ -182,3 +182,29 @@ def test_a_lifted_adjoint_is_read_as_it_is_stored():
         text = cuda_text(function, z, z)
     assert kernels_in(text).count("flyte_scaled_pack") == 1
     assert not re.findall(r"stablehlo\.transpose", text.split("flyte_scaled_pack")[0])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("wrap", [lambda f: f, fj.lift], ids=["plain", "lifted"])
+def test_the_gradient_of_a_bfloat16_operand_is_the_real_part(wrap):
+    (z, x), (w, _), (g, cotangent) = draw((4, 20)), draw((20, 4), "bfloat16"), draw((4, 4))
+    gradient = wrap(jax.grad(lambda w, z: jnp.sum(fj.matmul(z, w) * g).real))(w, z)
+    assert gradient.dtype == jnp.bfloat16
+    assert error(gradient.astype(jnp.float32), (x.T @ cotangent).real) <= 2**-8
+
+
+@pytest.mark.lowering
+def test_a_complex_derivative_takes_the_default_if_the_named_kernel_is_real():
+    def loss(w, z):
+        return jnp.abs(fj.matmul(z, w, implementation="mosaic_gpu_mma")).sum()
+
+    w, z = typed(64, 512, kind="float32"), typed(64, 64, kind="complex64")
+    with as_if_on():
+        assert kernels_in(cuda_text(jax.grad(loss), w, z)) == ["flyte_gemm_mma"]
+
+
+def test_lift_leaves_a_product_that_drops_its_imaginary_part():
+    z, _ = draw((4, 4))
+    real_dot = functools.partial(jax.lax.dot, preferred_element_type=jnp.float32)
+    (product,) = fj.explain_lift(real_dot, z, z).products
+    assert product.precision is None

@@ -15,8 +15,9 @@ With the guard, the bound of "high" is spent like this, in units of 2⁻¹⁵ ·
     the split                                                1.07
     truncation over 512 of K                                 0.67
     truncation beside what flushes leave, over 16,384 of K   0.17
-    tiny values                                              0.07
-                                                             1.98, of 2
+    adding up to 8 splits of K                               0.02
+    tiny values                                              0.063
+                                                             1.993, of 2
 """
 
 import dataclasses
@@ -39,6 +40,7 @@ from pallas_kernels.tiers import cdiv
 
 # On positive data, Hopper's tensor cores lose 4.7e-6 of a sum of this many float16 products.
 _FLUSH_K = 768
+_LONGEST_GUARDED_K = 8 * 16_384
 _CUT_BITS = 13  # Of float32's mantissa, to leave float16's.
 
 
@@ -72,7 +74,7 @@ class GuardedTwoPasses(_Split):
     @classmethod
     def of(cls, problem: Problem, precision: Precision, device: Device = H100) -> Self | None:
         applies = precision == "high" and can_be_guarded(problem) and _saves_a_pass(problem)
-        return cls(_stretch(problem)) if applies else None
+        return cls(_stretch(problem)) if applies and problem.k <= _LONGEST_GUARDED_K else None
 
 
 @dataclasses.dataclass(frozen=True)
