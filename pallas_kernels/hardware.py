@@ -90,6 +90,18 @@ def target(*operands: Any) -> Device:
     return dataclasses.replace(device, is_foreign=device.platform == "cuda" and not is_own)
 
 
+def named(name: str) -> Device:
+    """Returns the device that has this `device_kind`, as if it were JAX's default device.
+
+    A GPU is taken to have as many SMs as an H100.
+    """
+    if isinstance(name, str) and name.lower().startswith(("cpu", "tpu")):
+        return Device(name[:3].lower(), name)
+    if not isinstance(name, str) or (capability := _capability(name)) == (0, 0):
+        raise ValueError(f"Unknown device={name!r}. Name a device_kind, such as {H100.name!r}.")
+    return Device("cuda", name, capability, _H100_CORES)
+
+
 def _placement(operands: Any) -> Device | None:
     arrays = [x for x in jax.tree.leaves(operands) if isinstance(x, jax.Array)]
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
@@ -122,5 +134,9 @@ def _described(device: Any) -> Device:
         return Device(device.platform, name)
     if twins := [local for local in jax.local_devices() if local.device_kind == name]:
         return dataclasses.replace(_present(twins[0]), cores=device.num_cores or _H100_CORES)
+    return Device("cuda", name, _capability(name), device.num_cores or _H100_CORES)
+
+
+def _capability(name: str) -> Capability:
     matches = (c for chips, c in _CAPABILITIES.items() if re.search(rf"\b({chips})\b", name))
-    return Device("cuda", name, next(matches, (0, 0)), device.num_cores or _H100_CORES)
+    return next(matches, (0, 0))

@@ -12,8 +12,10 @@ from flyte_jax._formats import check_x64
 from flyte_jax._lift import rules
 from flyte_jax._lift.call import Call
 from flyte_jax._lift.interpreter import Interpreter
-from flyte_jax._lift.report import Recorder, Report
+from flyte_jax._lift.recorder import Recorder
+from flyte_jax._lift.report import Report
 from flyte_jax._ops.view import View
+from pallas_kernels import hardware
 from pallas_kernels.gemm.problem import Precision
 from pallas_kernels.gemm.request import Request
 
@@ -49,18 +51,22 @@ def lift(function: Callable[..., Any], precision: Precision = "high") -> Callabl
 
 
 def explain_lift(
-    function: Callable[..., Any], *args: Any, precision: Precision = "high", **kwargs: Any
+    function: Callable[..., Any],
+    *args: Any,
+    precision: Precision = "high",
+    device: str | None = None,
+    **kwargs: Any,
 ) -> Report:
     """Says what `lift(function, precision)(*args, **kwargs)` does, without running it.
 
     Only shapes, types and placements are read, so the arguments may come from `jax.eval_shape`.
+    `device` names a card that need not be here, such as "NVIDIA H100 80GB HBM3".
 
     Returns:
-      A report to print. Each of its `products` has `operands`, `weights`, `precision`,
-      `implementation`, `scheme`, `fallback`, `reason` and `source`. Each of its `weights` has
-      `name`, `format`, `shape`, `products`, and the reasons why it is `decoded` whole or `copied`.
+      A report, which prints as a summary. Its `kernel_share` is the share of the arithmetic that
+      reaches the kernels. It lists all `products`, the heavy `others`, and the flyte `weights`.
     """
-    recorder = Recorder()
+    recorder = Recorder(None if device is None else hardware.named(device))
     interpreter = Interpreter(rules.apply, _checked(function, precision), recorder)
     call = Call.of(function, args, kwargs, FlyteArray | jax.Array | jax.ShapeDtypeStruct)
 
@@ -72,7 +78,8 @@ def explain_lift(
 
     jax.eval_shape(run, call.leaves)
     named = zip(call.names, call.leaves, strict=True)
-    return recorder.report({name: leaf for name, leaf in named if is_flyte(leaf)})
+    flytes = {name: leaf for name, leaf in named if is_flyte(leaf)}
+    return recorder.report(flytes, recorder.device or hardware.target(call.leaves))
 
 
 def _as_view(leaf: Any) -> View:

@@ -3,6 +3,7 @@
 Each is rebuilt with JAX's public function for it, to which a view is one more pytree.
 """
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -79,7 +80,8 @@ def _scan(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -> list[V
         return lift.decode(results[:carries], _CARRIED), results[carries:]
 
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    final, stacked = lax.scan(step, lift.decode(initial, _CARRIED), stacks, **options)
+    with lift.recorder.repeating(params["length"]) if lift.recorder else contextlib.nullcontext():
+        final, stacked = lax.scan(step, lift.decode(initial, _CARRIED), stacks, **options)
     return [*map(View, final), *stacked]
 
 

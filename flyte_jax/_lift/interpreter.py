@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from flyte_jax._lift.equations import Readers, bind, context_of, last_readers, opened
-from flyte_jax._lift.report import Recorder
+from flyte_jax._lift.recorder import Recorder
 from flyte_jax._ops.view import View
 from pallas_kernels.gemm.problem import Precision
 
@@ -61,5 +61,7 @@ class Interpreter:
         self, equation: JaxprEqn, operands: Sequence[View], reason: str | None = None
     ) -> list[View]:
         """Runs `equation` as it is."""
+        if self.recorder:
+            self.recorder.left(equation)
         arrays = self.decode(operands, reason or f"{equation.primitive.name} reads it")
         return list(map(View, bind(equation, arrays)))

@@ -37,7 +37,9 @@ def dot_general(
     precision = "highest" if _names_highest(equation) else lift.precision
     plan = contraction.plan(a, b, numbers, result, precision, _is_swapped(equation, readers))
     if lift.recorder:
-        lift.recorder.multiplied(equation, operands, precision, plan.explain(a, b))
+        lift.recorder.multiplied(
+            equation, operands, precision, plan.explain(a, b, lift.recorder.device)
+        )
         copied = [x for x, side in zip(operands, plan.sides, strict=True) if side.is_copied]
         lift.recorder.copied(copied, _COPIED)
     return [plan.run(a, b)]
@@ -93,7 +95,7 @@ def _flyte_matmul(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -
     a, b = (_as_stored(lift, matrix) for matrix in traced)
     if lift.recorder:
         views = [matrix.planes[0] for matrix in traced]
-        explanation = explain(a, b, result.dtype, request)
+        explanation = explain(a, b, result.dtype, request, lift.recorder.device)
         lift.recorder.multiplied(equation, views, request.precision, explanation)
     out = multiply(a, b, result.dtype, request)
     return [View(sharding.place(out, result.sharding.mesh, result.sharding.spec))]

@@ -1,18 +1,19 @@
-"""What `explain_lift` returns, and how it is collected."""
+"""What `explain_lift` returns, and the summary that it prints."""
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import os
+import textwrap
+from collections.abc import Iterator, Sequence
 
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn
-
-from flyte_jax._array import FlyteArray
 from flyte_jax._formats import Format
-from flyte_jax._ops.view import View
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.gemm.problem import Precision
-from pallas_kernels.gemm.request import Explanation
+
+HIDDEN = "Its work is hidden inside a kernel or another library's primitive."
+
+_SHOWN, _WIDTH = 4, 100  # The entries in each part of a summary, and its columns.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Product:
       fallback: The scheme that runs instead if the guard refuses the data. Empty with no guard.
       reason: Why.
       source: The line of the function's code that it comes from.
+      flops: Its floating-point operations, in all steps of any `scan` around it.
     """
 
     operands: tuple[str, ...]
@@ -38,6 +40,7 @@ class Product:
     fallback: str
     reason: str
     source: str
+    flops: int
 
     def __str__(self) -> str:
         how = ", ".join(filter(None, (self.implementation, self.precision, self.scheme)))
@@ -71,66 +74,93 @@ class Weight:
         for verb, reasons in (("decoded whole", self.decoded), ("copied", self.copied)):
             fates += [f"{verb} because {', '.join(reasons)}"] * bool(reasons)
         fate = "; ".join(fates) or "never decoded whole"
-        return f"{self.name}, {_describe(self.format, self.shape)}: {fate}"
+        return f"{self.name}, {describe(self.format, self.shape)}: {fate}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """A heavy operation that is no product of the function's own, and that stays as it is.
+
+    Attributes:
+      name: Its primitive, such as "cholesky".
+      operands: The types and shapes of its first operands.
+      reason: Why it stays.
+      source: The line of the function's code that it comes from.
+      flops: An estimate of its floating-point operations. It is 0 if they are hidden from us.
+    """
+
+    name: str
+    operands: tuple[str, ...]
+    reason: str
+    source: str
+    flops: int
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """The `products` of a lifted function in their order, and its `weights`. Print it."""
+    """What becomes of a lifted function on a `device`. Printing it gives a summary."""
 
+    device: str
     products: tuple[Product, ...]
+    others: tuple[Operation, ...]
     weights: tuple[Weight, ...]
 
+    @property
+    def kernel_share(self) -> float:
+        """The share of the arithmetic that runs on our kernels. A while loop counts as one step."""
+        total = sum(x.flops for x in self.products) + sum(x.flops for x in self.others)
+        return sum(x.flops for x in self.products if x.implementation != "xla") / (total or 1)
+
     def __repr__(self) -> str:
-        counts = collections.Counter(map(str, self.products))
-        products = [f"  {count} of {product}" for product, count in counts.items()]
-        return "\n".join(["Products:", *products, "Weights:", *(f"  {x}" for x in self.weights)])
+        on_kernels = sum(product.implementation != "xla" for product in self.products)
+        lines = [
+            f"On {self.device}, {self.kernel_share:.0%} of the arithmetic reaches the kernels, in "
+            f"{on_kernels} of {len(self.products)} products.",
+            *_section("The heaviest operations that do not:", self._left_out()),
+            *_section("The largest weights that are decoded or copied whole:", self._copies()),
+            "For the whole lists, read the report's products, others and weights.",
+        ]
+        return "\n".join(lines)
 
-
-class Recorder:
-    """Collects what the interpreter does."""
-
-    def __init__(self) -> None:
-        self._products: list[Product] = []
-        self._decoded: dict[str, list[str]] = collections.defaultdict(list)
-        self._copied: dict[str, list[str]] = collections.defaultdict(list)
-
-    def multiplied(
-        self,
-        equation: JaxprEqn,
-        operands: Sequence[View],
-        precision: Precision | None,
-        how: Explanation,
-    ) -> None:
-        described = tuple(
-            _describe(x.stored.format if x.is_flyte else x.type.dtype, x.type.shape)
-            for x in operands
+    def _left_out(self) -> list[tuple[str, str]]:
+        """Returns a heading and a reason for each kind of operation in XLA, the heaviest first."""
+        products = (
+            Operation("product", x.operands, x.reason, x.source, x.flops)
+            for x in self.products
+            if x.implementation == "xla"
         )
-        weights = tuple(name for x in operands if precision for name in x.sources)
-        source = source_info_util.summarize(equation.source_info)
-        facts = how.implementation, how.scheme, how.fallback, how.reason
-        self._products.append(Product(described, weights, precision, *facts, source))
+        flops: collections.Counter[Operation] = collections.Counter()
+        for operation in *products, *self.others:
+            flops[dataclasses.replace(operation, flops=0)] += operation.flops
+        total = sum(x.flops for x in self.products) + sum(x.flops for x in self.others)
+        # What is hidden may be the heaviest of all, so it comes first.
+        ranked = sorted(flops.items(), key=lambda item: (item[0].reason != HIDDEN, -item[1]))
+        return [
+            (
+                f"{'?' if x.reason == HIDDEN else f'{count / (total or 1):.0%}'} {x.name} of "
+                f"{' and '.join(x.operands)}, at {os.path.basename(x.source)}",
+                x.reason,
+            )
+            for x, count in ranked
+        ]
 
-    def decoded(self, views: Sequence[View], reason: str) -> None:
-        for name in _whole_flytes(views):
-            self._decoded[name].append(reason)
-
-    def copied(self, views: Sequence[View], reason: str) -> None:
-        for name in _whole_flytes(views):
-            self._copied[name].append(reason)
-
-    def report(self, flytes: Mapping[str, FlyteArray]) -> Report:
-        def weight(name: str, w: FlyteArray) -> Weight:
-            products = sum(name in product.weights for product in self._products)
-            decoded, copied = (tuple(dict.fromkeys(x[name])) for x in (self._decoded, self._copied))
-            return Weight(name, w.format, w.shape, products, decoded, copied)
-
-        return Report(tuple(self._products), tuple(map(weight, flytes, flytes.values())))
-
-
-def _whole_flytes(views: Sequence[View]) -> Iterator[str]:
-    return (name for x in views if x.is_flyte and not x.is_part for name in x.sources)
+    def _copies(self) -> list[tuple[str, str]]:
+        whole = [w for w in self.weights if (w.decoded or w.copied) and len(w.shape) > 1]
+        return [
+            (f"{w.name}, {describe(w.format, w.shape)}", f"Because {(w.decoded + w.copied)[0]}.")
+            for w in sorted(whole, key=lambda w: -math.prod(w.shape))
+        ]
 
 
-def _describe(kind: object, shape: Sequence[int]) -> str:
+def describe(kind: object, shape: Sequence[int]) -> str:
+    """Returns a type such as "flyte24[768,2304]"."""
     return f"{kind}[{','.join(map(str, shape))}]"
+
+
+def _section(title: str, entries: Sequence[tuple[str, str]]) -> Iterator[str]:
+    yield from [title] if entries else []
+    for heading, reason in entries[:_SHOWN]:
+        yield textwrap.fill(heading, _WIDTH, initial_indent=" " * 2, subsequent_indent=" " * 4)
+        yield " " * 6 + textwrap.shorten(reason, _WIDTH - 6, placeholder=" ...")
+    if len(entries) > _SHOWN:
+        yield f"  and {len(entries) - _SHOWN} more"

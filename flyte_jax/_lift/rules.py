@@ -8,13 +8,22 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from flyte_jax._lift import branches, control_flow, custom_derivatives, moves, products
+from flyte_jax._lift import (
+    branches,
+    control_flow,
+    custom_derivatives,
+    linear_solve,
+    moves,
+    products,
+)
 from flyte_jax._lift.equations import Readers
 from flyte_jax._lift.interpreter import Interpreter
 from flyte_jax._ops.view import View
 
 # Each takes the interpreter, the equation and its operands, and returns the results.
-_RULES_WITH_BODIES = branches.RULES | control_flow.RULES | custom_derivatives.RULES
+_RULES_WITH_BODIES = (
+    branches.RULES | control_flow.RULES | custom_derivatives.RULES | linear_solve.RULES
+)
 _RULES: dict[str, Any] = _RULES_WITH_BODIES | moves.RULES | products.RULES
 
 

@@ -22,6 +22,7 @@ from flyte_jax._product import sharding
 from flyte_jax._product.operands import explain, multiply
 from pallas_kernels.gemm.problem import Matrix, Precision
 from pallas_kernels.gemm.request import Explanation, Request
+from pallas_kernels.hardware import Device
 
 Labels = tuple[int, ...]
 
@@ -66,9 +67,9 @@ class Contraction:
         kept = [label for label in self.labels if label < self.result.ndim]
         return View(_run(self, a.stored, b.stored)).transpose(np.argsort(kept).tolist())
 
-    def explain(self, a: View, b: View) -> Explanation:
+    def explain(self, a: View, b: View, device: Device | None) -> Explanation:
         x, y, out_dtype, request = _matmul_arguments(self, a.stored, b.stored)
-        explanation = explain(x, y, out_dtype, request)
+        explanation = explain(x, y, out_dtype, request, device)
         if request.implementation is None:
             return explanation
         reason = "XLA runs because it reads a matrix-vector product's operands in any order."

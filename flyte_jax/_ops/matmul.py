@@ -5,6 +5,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from flyte_jax._array import FlyteArray, as_matrix
 from flyte_jax._product import operands
+from pallas_kernels import hardware
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.gemm.config import Config, Strategy
 from pallas_kernels.gemm.problem import Precision
@@ -51,12 +52,14 @@ def explain(
     strategy: Strategy | None = None,
     implementation: Implementation | None = None,
     config: Config | None = None,
+    device: str | None = None,
 ) -> Explanation:
     """Says what `matmul` runs on each device for these arguments, and why, or raises as it would.
 
     The result has `implementation`, `scheme`, `fallback`, `strategy`, `config`, `smem_bytes` and
     `reason`. Only shapes, types and placements are read, so the operands may be tracers or come
-    from `jax.eval_shape`.
+    from `jax.eval_shape`. `device` names a card that need not be here, such as "NVIDIA H200".
     """
     request = Request(precision, implementation, strategy, config)
-    return operands.explain(as_matrix(a, "a"), as_matrix(b, "b"), out_dtype, request)
+    card = None if device is None else hardware.named(device)
+    return operands.explain(as_matrix(a, "a"), as_matrix(b, "b"), out_dtype, request, card)

@@ -29,10 +29,16 @@ def multiply(
     return _matmul(a, b, _check_out_dtype((a, b), out_dtype), request, device)
 
 
-def explain(a: Matrix, b: Matrix, out_dtype: DTypeLike | None, request: Request) -> Explanation:
+def explain(
+    a: Matrix,
+    b: Matrix,
+    out_dtype: DTypeLike | None,
+    request: Request,
+    device: hardware.Device | None,
+) -> Explanation:
     """Says what `multiply` runs on each device for these arguments, or raises as it would."""
     request, out_dtype = _request_for((a, b), request), _check_out_dtype((a, b), out_dtype)
-    mesh, device = sharding.mesh_of(a, b), hardware.target(a, b)
+    mesh, device = sharding.mesh_of(a, b), device or hardware.target(a, b)
     x, y = jax.eval_shape(_align, a.untapped, b.untapped)
     if sharding.is_mixed(mesh):
         return gemm.explain(Call(Problem.of(x, y), request, on_mixed_mesh=True), device)

@@ -453,13 +453,12 @@ def test_the_report_says_what_became_of_each_weight(x, w):
     report = fj.explain_lift(function, params, x, bias=weight(3, 8, kind="flyte16"))
     assert re.search(r"test_lift\.py:\d+.*function", report.products[0].source)
     assert report.products[1].weights == ("args[0]['w']",)
-    products, weights = str(report).split("\nWeights:\n")
-    assert "  1 of float32[3,8] by flyte24[8,8]: xla, high, " in products
-    assert weights.splitlines() == [
-        "  args[0]['table'], flyte24[50,8]: read by 1 product",
-        "  args[0]['unused'], flyte24[8,8]: never decoded whole",
-        "  args[0]['w'], flyte24[8,8]: read by 2 products",
-        "  kwargs['bias'], flyte16[3,8]: decoded whole because add reads it",
+    assert "float32[3,8] by flyte24[8,8]: xla, high, " in str(report.products[1])
+    assert list(map(str, report.weights)) == [
+        "args[0]['table'], flyte24[50,8]: read by 1 product",
+        "args[0]['unused'], flyte24[8,8]: never decoded whole",
+        "args[0]['w'], flyte24[8,8]: read by 2 products",
+        "kwargs['bias'], flyte16[3,8]: decoded whole because add reads it",
     ]
 
 
