@@ -17,9 +17,17 @@ from hrm.data._directory import check_intact, peek
 from hrm.recipe import Recipe
 from hrm.training.job import TrainingJob
 from hrm.training.loop import train
+from hrm.training.microbatches import rows_at_once
 from hrm.training.presets import PRESETS
 
-_JOB_FIELDS = "validate_every", "validation_size", "log_every", "time_limit", "tensorboard"
+_JOB_FIELDS = (
+    "validate_every",
+    "validation_size",
+    "log_every",
+    "time_limit",
+    "tensorboard",
+    "microbatches",
+)
 
 
 def define_flags(parser: Parser) -> None:
@@ -53,7 +61,8 @@ def run(args: argparse.Namespace) -> None:
     config, recipe = chosen.config, chosen.recipe
     _join_processes(args)
     mesh = parallel.all_devices()
-    plan = options.plan(args, config, parallel.rows_per_device(recipe.batch_size, mesh.size))
+    parts = options.given(args, ["microbatches"]).get("microbatches", 1)
+    plan = options.plan(args, config, rows_at_once(recipe.batch_size, mesh.size, parts))
     if "valid" in data.splits(folder):
         validation = peek(folder, "valid")
     else:

@@ -39,6 +39,9 @@ class TrainingJob:
     tensorboard: bool = setting(
         "If this is set, the log is also written for TensorBoard, into the run's folder.", False
     )
+    microbatches: int = setting(
+        "Each device takes its rows in this many parts, which needs less memory.", 1
+    )
     init: Path | None = None  # The absolute path of the checkpoint with the first weights.
     preset: str | None = None
 
@@ -59,7 +62,7 @@ class TrainingJob:
 
     def check_agreement(self) -> None:
         """Raises ValueError in every process, unless all have the same settings and data."""
-        names = "validate_every", "validation_size", "log_every"
+        names = "validate_every", "validation_size", "log_every", "microbatches"
         values = vars(self.config) | vars(self.recipe) | {x: getattr(self, x) for x in names}
         values |= {"data": self.fingerprints(), "init": bool(self.init), "routing": str(self.plan)}
         if differing := parallel.disagreements(values):

@@ -60,9 +60,10 @@ class _Run:
         self.job, self.folder = job, folder
         self.task = tasks.find(job.training.description.task)
         self.best: Checkpoint | None = None
-        size, held_out = job.recipe.batch_size, job.validation is not job.training
+        size, parts = job.recipe.batch_size, job.microbatches
+        count, held_out = math.ceil(job.validation_size / size), job.validation is not job.training
         self.validation = evaluation.validation_batches(
-            job.validation, size, math.ceil(job.validation_size / size), held_out=held_out
+            job.validation, size // parts, count * parts, held_out=held_out
         )
         if latest := checkpoint.newest(job.out / LATEST):
             state, earlier = resume(job, latest)
@@ -142,7 +143,8 @@ class _Run:
 
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Sums]:
         job = self.job
-        return train_step(state, batch, job.config, job.recipe, job.plan, job.mesh, self.task)
+        settings = job.config, job.recipe, job.plan, job.mesh, self.task, job.microbatches
+        return train_step(state, batch, *settings)
 
     def _run_steps(self, batches: Iterable[Batch]) -> Record:
         """Queues steps without waiting, and then returns the means since the last record."""

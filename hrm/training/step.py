@@ -18,6 +18,7 @@ from hrm.recipe import Recipe
 from hrm.tasks import Task, sudoku
 from hrm.tiers.memory import Plan
 from hrm.training import act, losses, updates
+from hrm.training.microbatches import accumulate, rows_at_once
 from hrm.training.sparse_embedding import sign_sgd
 
 
@@ -76,7 +77,9 @@ def init_training(config: Config, recipe: Recipe, params: Params | None = None) 
 
 
 @functools.partial(
-    jax.jit, static_argnames=("config", "recipe", "plan", "mesh", "task"), donate_argnames="state"
+    jax.jit,
+    static_argnames=("config", "recipe", "plan", "mesh", "task", "microbatches"),
+    donate_argnames="state",
 )
 def train_step(
     state: TrainState,
@@ -86,6 +89,7 @@ def train_step(
     plan: Plan | None = None,
     mesh: jax.sharding.Mesh | None = None,
     task: Task | str = sudoku.TASK,
+    microbatches: int = 1,
 ) -> tuple[TrainState, Sums]:
     """Runs one segment on every row and updates the weights. It is compiled, and donates `state`.
 
@@ -94,9 +98,11 @@ def train_step(
       batch: `inputs`, `labels` and `puzzle_identifiers`. Only halted rows take their new puzzle.
       config: The model.
       recipe: The optimisers' settings, and the changes to make to each batch.
-      plan: As in `apply`, for one device's rows.
+      plan: As in `apply`, for the rows of one device's microbatch.
       mesh: Devices to divide the rows over, along its only axis, "data".
       task: The task or its name, for its symmetries, clues and auxiliary loss. By default Sudoku.
+      microbatches: The parts in which a device takes its rows. More need less memory, and give
+        the same update up to rounding.
 
     Returns:
       The new state, and the losses and metrics summed over all rows.
@@ -104,9 +110,9 @@ def train_step(
     task = tasks.find(task) if isinstance(task, str) else task
     _check(batch, config, recipe, mesh)
     check_recipe(recipe, config, task)
-    rows = parallel.rows_per_device(recipe.batch_size, mesh.size if mesh else 1)
-    plan = plan or forward.default_plan(config, rows)
-    update = functools.partial(_update, config, recipe, plan, task, parallel.AXIS if mesh else None)
+    rows = rows_at_once(recipe.batch_size, mesh.size if mesh else 1, microbatches)
+    plan, axis = plan or forward.default_plan(config, rows), parallel.AXIS if mesh else None
+    update = functools.partial(_update, config, recipe, plan, task, microbatches, axis)
     if mesh:
         # Unchecked, because cuDNN and the kernels do not all say over which axes a result varies.
         in_specs, out_specs = (STATE_SPECS, BY_ROWS, BY_ROWS, WHOLE), (STATE_SPECS, WHOLE)
@@ -166,6 +172,7 @@ def _update(
     recipe: Recipe,
     plan: Plan,
     task: Task,
+    microbatches: int,
     axis: str | None,
     state: TrainState,
     batch: act.Batch,
@@ -176,22 +183,10 @@ def _update(
     params, t = state.params, state.step + 1
     forward.check_params(params, config, batch["puzzle_identifiers"])
     carry = act.admit(params, config, state.carry, batch)
-    ids, (min_steps, noise) = carry.batch["puzzle_identifiers"], draws
-    if noise is not None and task.takes_extra_clues:  # Its clues are kept.
-        noise = jnp.where(carry.batch["inputs"] == carry.batch["labels"], -1, noise)
-
-    def loss(dense: Params, rows: jax.Array) -> tuple[jax.Array, act.Result]:
-        result = act.step(params | dense, config, plan, carry, rows, min_steps, noise)
-        if recipe.auxiliary_loss and task.auxiliary_loss:
-            log_p = losses.log_probabilities(config.loss_type, result.outputs.logits)
-            own = task.auxiliary_loss(jnp.exp(log_p)).sum()
-            total = result.sums["loss"] + recipe.auxiliary_loss * own
-            result = result._replace(sums=result.sums | {"loss": total, "auxiliary_loss": own})
-        return result.sums["loss"] / recipe.batch_size, result
-
-    dense, rows = weights.dense_part(params), forward.puzzle_rows(params, config, ids)
-    (grads, row_grads), result = fj.grad(loss, argnums=(0, 1), has_aux=True)(dense, rows)
-    grads, sums = lax.psum((grads, result.sums), axis) if axis else (grads, result.sums)
+    dense, ids = weights.dense_part(params), carry.batch["puzzle_identifiers"]
+    gradients = functools.partial(_gradients, config, recipe, plan, task, params)
+    totals, by_row = accumulate(gradients, (carry, draws), microbatches)
+    (grads, sums), (row_grads, carry) = lax.psum(totals, axis) if axis else totals, by_row
 
     weights_key, average_key = jax.random.split(key)
     transform = updates.optimizer(recipe, _Keys.of(recipe).moments)
@@ -204,7 +199,40 @@ def _update(
         decay = recipe.puzzle_emb_weight_decay
         table = sign_sgd(params["puzzle_emb"]["weights"], ids, row_grads, rate, decay, axis)
         params["puzzle_emb"] = {"weights": table}
-    return TrainState(t, params, average, optimizer, result.carry), sums
+    return TrainState(t, params, average, optimizer, carry), sums
+
+
+def _gradients(
+    config: Config,
+    recipe: Recipe,
+    plan: Plan,
+    task: Task,
+    params: Params,
+    part: tuple[act.Carry, _Draws],
+) -> tuple[tuple[Params, Sums], tuple[jax.Array, act.Carry]]:
+    """Runs one segment on some rows.
+
+    Returns:
+      What adds up over rows: the dense weights' gradient, and the sums. Then what each row has for
+      itself: the gradient of its puzzle's embedding, and its next carry.
+    """
+    carry, (min_steps, noise) = part
+    if noise is not None and task.takes_extra_clues:  # Its clues are kept.
+        noise = jnp.where(carry.batch["inputs"] == carry.batch["labels"], -1, noise)
+
+    def loss(dense: Params, rows: jax.Array) -> tuple[jax.Array, act.Result]:
+        result = act.step(params | dense, config, plan, carry, rows, min_steps, noise)
+        if recipe.auxiliary_loss and task.auxiliary_loss:
+            log_p = losses.log_probabilities(config.loss_type, result.outputs.logits)
+            own = task.auxiliary_loss(jnp.exp(log_p)).sum()
+            total = result.sums["loss"] + recipe.auxiliary_loss * own
+            result = result._replace(sums=result.sums | {"loss": total, "auxiliary_loss": own})
+        return result.sums["loss"] / recipe.batch_size, result
+
+    dense = weights.dense_part(params)
+    rows = forward.puzzle_rows(params, config, carry.batch["puzzle_identifiers"])
+    (grads, row_grads), result = fj.grad(loss, argnums=(0, 1), has_aux=True)(dense, rows)
+    return (grads, result.sums), (row_grads, result.carry)
 
 
 def _check(batch: act.Batch, config: Config, recipe: Recipe, mesh: Any) -> None:

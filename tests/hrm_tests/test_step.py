@@ -25,16 +25,18 @@ IDS = np.int32([0, 999_999, 7, 0, 5, 7, 999_999, 0])  # Each repeat is on anothe
 COMPRESSED = models.recipe(moment_format="flyte24")
 
 
-def train_on_cpus(count):
+def train_on_cpus(count, microbatches=1):
     """Returns the states before and after three steps, their sums, and the program."""
     mesh = Mesh(jax.devices("cpu")[:count], ("data",))
-    plan = hrm.MemoryTierManager().plan(hrm.workload(MILLION, 8 // count), "split", "xla")
+    rows = 8 // count // microbatches
+    plan = hrm.MemoryTierManager().plan(hrm.workload(MILLION, rows), "split", "xla")
     params = hrm.from_state_dict(random_weights(CONFIG), CONFIG, "flyte24")
     params["puzzle_emb"] = {"weights": np.full((1_000_000, 8), 0.25, np.float32)}
     first = parallel.fetch(hrm.init_training(MILLION, COMPRESSED, params))
     batches = [random_batch(CONFIG, 8, seed) | {"puzzle_identifiers": IDS} for seed in range(3)]
     state, history = parallel.place(first, mesh, step.STATE_SPECS), []
-    program = hrm.train_step.lower(state, batches[0], MILLION, COMPRESSED, plan, mesh).compile()
+    arguments = state, batches[0], MILLION, COMPRESSED, plan, mesh
+    program = hrm.train_step.lower(*arguments, microbatches=microbatches).compile()
     for batch in batches:
         state, sums = program(state, batch)
         history.append(parallel.fetch((state, sums)))
@@ -57,6 +59,25 @@ def test_four_devices_match_one(on_one, on_four):
     chex.assert_trees_all_close(decode(on_four[1]), decode(on_one[1]), atol=3e-4, rtol=1e-4)
     tables = (run[1][-1][0].params["puzzle_emb"] for run in (on_four, on_one))
     chex.assert_trees_all_equal(*tables)
+
+
+@pytest.mark.slow
+def test_microbatches_give_the_same_updates(on_one):
+    _, history, _ = train_on_cpus(2, microbatches=2)
+    decode = jax.jit(fj.decode_tree)
+    chex.assert_trees_all_close(decode(history), decode(on_one[1]), atol=3e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_microbatches_need_less_memory():
+    recipe = models.recipe(batch_size=512)
+    state = hrm.init_training.eval_shape(CONFIG, recipe)
+
+    def temporaries(parts):
+        step = hrm.train_step.lower(state, state.carry.batch, CONFIG, recipe, microbatches=parts)
+        return step.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(8) < temporaries(1) / 3
 
 
 @pytest.mark.slow

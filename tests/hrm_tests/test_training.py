@@ -361,3 +361,14 @@ def test_a_limit_on_file_size_gets_one_message_and_loses_nothing(
     assert capfd.readouterr().err == message
     command(*training(dataset, tmp_path, "--time_limit=1e-9"))
     assert saved_state(tmp_path).step == 1
+
+
+def test_microbatches_change_neither_the_losses_nor_the_scores(unbroken, dataset, tmp_path):
+    for parts in 0, 3:
+        flags = training(dataset, tmp_path / "run", f"--microbatches={parts}")
+        assert f"microbatches={parts}, but a device has" in refusal(*flags)
+    command(*training(dataset, tmp_path / "run", "--microbatches=2"))
+    for divided, whole in zip(records(tmp_path / "run"), records(unbroken), strict=True):
+        names = [name for name in whole if not name.endswith("seconds")]
+        expected = [whole[name] for name in names]
+        assert [divided[name] for name in names] == pytest.approx(expected, abs=1e-3)
