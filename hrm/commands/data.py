@@ -24,6 +24,8 @@ def define_flags(parser: Parser) -> None:
     add("test_count", int, help)
     add("augment", int, "Store this many symmetric copies with each training puzzle.", 0)
     add("seed", int, "The seed decides the generated puzzles, the splits and the copies.", 0)
+    help = "Search for a second solution even where the file gives one, and leave such puzzles out."
+    add("check_unique", bool, help, False)
     add("overwrite", bool, "Replace the dataset at --out.", False)
 
 

@@ -1,5 +1,6 @@
 """Builds a dataset: a task makes its contents, and the writer stores them."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 
@@ -23,6 +24,7 @@ def build(
     test_count: int | None = None,
     augment: int = 0,
     seed: int = 0,
+    check_unique: bool = False,
     overwrite: bool = False,
 ) -> str:
     """Writes a dataset to the folder `out`, and returns a summary to print.
@@ -46,6 +48,11 @@ def build(
     _writer.check_target(out, overwrite)
     atomic.check_outside(out, inputs + test_inputs)
     chosen = tasks.find(name)
+    if check_unique:
+        if not (chosen.unique_label and inputs + test_inputs):
+            cause = "no file is read" if chosen.unique_label else f"the task {name} has no search"
+            raise ValueError(f"--check_unique has no effect, because {cause}. Leave it out.")
+        chosen = dataclasses.replace(chosen, label=chosen.unique_label)
     try:
         contents = chosen.make(request) if chosen.make else _splitting.make(chosen, request)
         groups = _writer.write(out, name, contents, overwrite)

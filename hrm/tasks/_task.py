@@ -105,6 +105,8 @@ class Task:
         a ValueError that names the file and the line.
       label: From a puzzle of a file to its checked label, or an `UnusableError`. The default takes
         the file's answer as it is.
+      unique_label: As `label`, but it also searches for a second answer, which makes the puzzle
+        unusable. `data --check_unique` calls it in place of `label`.
       generators: The values of `data --generate`.
       make: From the flags of `data` to a dataset's contents, for a task whose puzzles have
         identifiers or several examples. Without it, the puzzles of `read` or of a generator are
@@ -141,6 +143,7 @@ class Task:
 
     read: Callable[[bytes, str], list[Question]] | None = None
     label: Callable[[Question], bytes] = _given_answer
+    unique_label: Callable[[Question], bytes] | None = None
     generators: Mapping[str, Generator] = dataclasses.field(default_factory=dict)
     make: Callable[[BuildOptions], Contents] | None = None
     recognises: Callable[[np.ndarray, np.ndarray, int], bool] | None = None

@@ -31,6 +31,16 @@ def _read(data: bytes, name: str) -> list[Question]:
 
 
 def _label(question: Question) -> bytes:
+    """Returns the file's solution if that fits the rules and the clues, and else searches."""
+    cells = len(question.inputs)
+    clues = cells - question.inputs.count(grids.FIRST_DIGIT - 1)
+    is_puzzle = grids.MIN_CLUES[cells] <= clues < cells
+    if is_puzzle and question.answer and _score(question.inputs, question.answer).solved:
+        return question.answer
+    return _unique_label(question)
+
+
+def _unique_label(question: Question) -> bytes:
     """Returns the puzzle's only solution, which must be the file's if that gives one."""
     clues = _digits(question.inputs)
     try:
@@ -79,6 +89,7 @@ def _score(inputs: bytes, answer: bytes) -> Verdict:
 TASK = Task(
     read=_read,
     label=_label,
+    unique_label=_unique_label,
     generators={
         f"sudoku{side}": Generator(kind, functools.partial(_draw, kind.seq_len))
         for side, kind in _KINDS.items()

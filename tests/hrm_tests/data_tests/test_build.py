@@ -115,6 +115,27 @@ def test_unfit_puzzles_are_reported_with_their_lines():
     assert puzzles("out", "train") == LINES[:1]
 
 
+def test_a_given_solution_needs_no_search(monkeypatch):
+    monkeypatch.delattr(solver, "solve")
+    data.build("out", input=save("p.csv", [f"{text(x)},{text(y)}" for x, y in PUZZLES[:5]]))
+    assert puzzles("out", "train") == LINES[:5]
+
+
+@pytest.mark.parametrize(("flags", "lines"), [((), [3]), (["--check_unique"], [2, 3])])
+def test_a_second_solution_is_sought_only_on_request(flags, lines):
+    clues, solution = map(text, PUZZLES[0])
+    ambiguous = [solution[:count].ljust(81, ".") for count in (27, 16)]  # 16 clues are too few.
+    file = save("p.csv", [f"{puzzle},{solution}" for puzzle in (clues, *ambiguous)])
+    command("data", f"--input={file}", "--out=out", *flags)
+    expected = [f"p.csv, line {line}: ambiguous: it has several solutions" for line in lines]
+    assert Path("out/left_out.txt").read_text().splitlines() == expected
+
+
+@pytest.mark.parametrize("source", ["sudoku4", "maze"])
+def test_check_unique_is_refused_where_it_has_no_effect(source):
+    assert "has no effect" in refusal("data", f"--generate={source}", "--out=o", "--check_unique")
+
+
 def test_a_file_without_a_usable_puzzle_is_an_error(monkeypatch):
     monkeypatch.setattr(solver, "MAX_GUESSES", 3)
     with pytest.raises(ValueError, match=r"(?s)40 undecided.*p, line 1: undecided.*and 10 more"):
