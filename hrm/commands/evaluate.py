@@ -1,6 +1,7 @@
 """Scores a checkpoint on a split of a dataset."""
 
 import argparse
+import collections
 import contextlib
 import json
 import math
@@ -32,6 +33,7 @@ class _Example(NamedTuple):
     inputs: np.ndarray
     label: np.ndarray
     answers: Choices[Answers]
+    solved: Choices[bool | None]  # By the task's own judge, if it has one.
 
 
 def define_flags(parser: Parser) -> None:
@@ -65,11 +67,12 @@ def run(args: argparse.Namespace) -> None:
     checkpoint = read(step_folder)
 
     sums: list[Choices[Sums]] = []
+    solved: collections.Counter[str] = collections.Counter()
     tally = None
     with contextlib.ExitStack() as stack:
         stream = args.predictions and stack.enter_context(atomic.open_file(args.predictions))
-        examples = _examples(args, checkpoint, dataset, budget, symmetries, sums)
-        answers = _answers(args, dataset, examples, stream)
+        examples = _examples(args, checkpoint, dataset, task, budget, symmetries, sums)
+        answers = _answers(args, dataset, examples, stream, solved)
         if vote:
             tally = vote(answers)
         else:
@@ -79,8 +82,10 @@ def run(args: argparse.Namespace) -> None:
         atomic.write_text(args.submission, json.dumps(tally.submission) + "\n")
 
     scores = _asked_for(args, evaluation.total(sums))
+    count = dataset.count_examples(groups=args.limit)
+    shares = {name: solved[name] / count for name in scores if task.score}
     source = checkpoint, folder, args.split, args.limit
-    report = ScoreReport(*source, scores, budget, tally, notice)
+    report = ScoreReport(*source, scores, shares, budget, tally, notice)
     thinks = bool(options.given(args, thinking.FLAGS))
     print(report.as_json() if args.json else report.as_text(with_budget=thinks))
 
@@ -137,6 +142,7 @@ def _examples(
     args: argparse.Namespace,
     checkpoint: Checkpoint,
     dataset: data.Dataset,
+    task: tasks.Task,
     budget: Budget,
     symmetries: tasks.Symmetries | None,
     sums: list[Choices[Sums]],
@@ -156,7 +162,15 @@ def _examples(
         (answers,) = evaluation.answer(*model, batch_size, inputs, ids, [budget], symmetries)
         sums.append(evaluation.metrics(answers, labels, config.vocab_size))
         by_row = map(Choices, *(map(Answers, *chosen) for chosen in answers))
-        yield from map(_Example, ids, inputs, labels, by_row)
+        for identifier, puzzle, label, choices in zip(ids, inputs, labels, by_row, strict=True):
+            solved = Choices(*(_judge(task, puzzle, answer) for answer in choices))
+            yield _Example(identifier, puzzle, label, choices, solved)
+
+
+def _judge(task: tasks.Task, inputs: np.ndarray, answer: Answers) -> bool | None:
+    if not task.score:
+        return None
+    return task.score(bytes(inputs.tolist()), bytes(answer.tokens.tolist())).solved
 
 
 def _answers(
@@ -164,14 +178,20 @@ def _answers(
     dataset: data.Dataset,
     examples: Iterator[_Example],
     predictions: BinaryIO | None,
+    solved: collections.Counter[str],
 ) -> Iterator[tasks.Answer]:
-    """Yields each example's last or most confident answer, and writes to `predictions`."""
+    """Yields each example's last or most confident answer.
+
+    It also writes to `predictions`, and counts in `solved` the answers that the task accepts.
+    """
     count = dataset.count_examples(groups=args.limit)
     bar = tqdm(examples, "Evaluating", count, unit=" examples", disable=None, leave=False)
-    for index, (identifier, inputs, label, answers) in enumerate(bar):
-        puzzle = dataset.names[identifier]
+    for index, (identifier, inputs, label, answers, verdicts) in enumerate(bar):
+        puzzle, accepted = dataset.names[identifier], _asked_for(args, verdicts)
+        solved.update(filter(accepted.get, accepted))
         if predictions:
-            records = {k: _as_record(x, label) for k, x in _asked_for(args, answers).items()}
+            chosen = _asked_for(args, answers).items()
+            records = {k: {"solved": accepted[k], **_as_record(x, label)} for k, x in chosen}
             line = {"example": index, "puzzle": puzzle, **records}
             predictions.write(f"{json.dumps(line)}\n".encode())
         final = answers.most_confident if args.most_confident else answers.all_steps

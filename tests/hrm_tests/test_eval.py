@@ -12,6 +12,8 @@ import hrm
 from hrm import data, tasks
 from hrm.commands import solve
 from hrm.model.segments import Prediction
+from hrm.tasks.maze.grids import OPEN, PATH
+from hrm.training import evaluation
 from tests.hrm_tests.data_tests import arc_samples
 from tests.hrm_tests.models import command, refusal
 from tests.hrm_tests.runs import training
@@ -45,6 +47,36 @@ def test_json_and_predictions_stop_at_the_limit(evaluating, unbroken, dataset, t
         assert written["exact"] == right.all(1).tolist()
         assert written["q_halt"] == pytest.approx(expected.q_halt.tolist(), abs=1e-4)
         assert report[name]["accuracy"] == pytest.approx(right.mean())
+
+
+def test_any_shortest_path_is_solved_but_only_the_label_is_exact(
+    tmp_path, monkeypatch, capsys, no_curve
+):
+    monkeypatch.chdir(tmp_path)
+    picture = "####\n#S #\n# G#\n####"
+    (tmp_path / "train.txt").write_text(picture.replace("S", "g").replace("G", "S").upper())
+    (tmp_path / "test.txt").write_text(picture)
+    data.build("mazes", task="maze", input="train.txt", test_input="test.txt")
+    command(*training("mazes", "run", "--steps=1"))
+    label = next(data.load("mazes", "test").test_batches(1))["labels"]
+    maze = np.where(label == PATH, OPEN, label)
+    other_path = np.where(label == OPEN, PATH, maze)
+
+    def answer(*arguments):
+        (choices,) = real_answer(*arguments)
+        first, last = (choices.first_halt._replace(tokens=x) for x in (other_path, maze))
+        return (choices._replace(first_halt=first, all_steps=last),)
+
+    real_answer = evaluation.answer
+    monkeypatch.setattr(evaluation, "answer", answer)
+    capsys.readouterr()
+    command("eval", "--checkpoint=run", "--data=mazes", "--json", "--predictions=p.jsonl")
+    report, (line,) = json.loads(capsys.readouterr().out), lines_of(tmp_path / "p.jsonl")
+    for name, solved in ("first_halt", True), ("all_steps", False):
+        assert (report[name]["exact_accuracy"], report[name]["solved"]) == (0, solved)
+        assert (line[name]["exact"], line[name]["solved"]) == (False, solved)
+    command("eval", "--checkpoint=run", "--data=mazes")
+    assert "Solved:          100.0% at the first halt, 0.0% after" in capsys.readouterr().out
 
 
 def test_progress_is_shown_on_a_terminal(evaluating, capsys, monkeypatch):
