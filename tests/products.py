@@ -135,7 +135,8 @@ def posing_as(device):
 
     with (
         mock.patch.object(hardware, "_present", return_value=device),
-        mock.patch.object(utils, "_infer_arch", return_value=device.capability),
+        # jax 0.10 lacks it, and runs no kernel.
+        mock.patch.object(utils, "_infer_arch", return_value=device.capability, create=True),
     ):
         yield
 

@@ -1,8 +1,9 @@
 """Python's arithmetic and comparison operators, on a flyte's decoded values."""
 
 import operator
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import jax
 from jax.typing import ArrayLike
@@ -28,8 +29,15 @@ def _comparison(op: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """As with an array, an operand that is not numeric is simply unequal."""
 
     def compare(self: Any, other: Any) -> Any:
-        is_numeric = isinstance(other, Elementwise | ArrayLike | list | tuple)
-        return op(_decoded(self), _decoded(other)) if is_numeric else NotImplemented
+        # The caches of jax 0.10 compare static arguments of unlike hashes, and need a truth value.
+        caller = sys._getframe(1)
+        in_jax = caller.f_globals.get("__name__", "").startswith("jax.")
+        is_key = in_jax and caller.f_code.co_name in ("__eq__", "_infer_params")
+        # To Python 3.11 a tracer is an instance of `jax.Array`, but not of a union that holds it.
+        is_numeric = isinstance(other, (Elementwise, list, tuple, *get_args(ArrayLike)))
+        if is_key or not is_numeric:
+            return NotImplemented  # Python then compares identities.
+        return op(_decoded(self), _decoded(other))
 
     return compare
 

@@ -246,10 +246,10 @@ def test_orbax_round_trips_every_format_and_an_optimiser_state(tmp_path, x64):
 
 @pytest.fixture(scope="module")
 def documented_restore():
-    page = ast.parse(examples(ROOT / "docs" / "files.md"))
+    page = ast.parse(examples(ROOT / "docs" / "guides" / "checkpoints.md"))
     page.body = [node for node in page.body if isinstance(node, ast.FunctionDef)]
     names = {"jax": jax, "fj": fj, "ocp": ocp}
-    exec(compile(page, "files.md", "exec"), names)
+    exec(compile(page, "checkpoints.md", "exec"), names)
     return names["restore"]
 
 
