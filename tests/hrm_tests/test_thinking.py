@@ -72,7 +72,7 @@ def test_eval_answers_as_the_oracle_does(evaluated, expected, puzzles, monkeypat
 
 @pytest.mark.slow
 def test_neither_labels_nor_rules_choose_an_answer(evaluated, expected, monkeypatch):
-    """Labels that agree with other answers of the model do not make those win."""
+    """Labels and a judge that favour other answers of the model do not make those win."""
     plain = np.int32([line["all_steps"]["tokens"] for line in evaluated("--votes=2")[1]])
     batches = data.Dataset.test_batches
 
@@ -83,13 +83,16 @@ def test_neither_labels_nor_rules_choose_an_answer(evaluated, expected, monkeypa
     def consulted(*_):
         pytest.fail("The rules were consulted.")
 
-    blind = dataclasses.replace(SUDOKU, score=consulted, find_flaw=consulted, label=consulted)
+    def judge(_, answer):
+        return tasks.Verdict(list(answer) in plain.tolist(), "")
+
+    blind = dataclasses.replace(SUDOKU, score=judge, find_flaw=consulted, label=consulted)
     monkeypatch.setattr("hrm.tasks.sudoku.TASK", blind)
     monkeypatch.setattr(data.Dataset, "test_batches", relabelled)
     assert all(line["all_steps"]["exact"] for line in evaluated("--votes=2")[1])
     answers = [line["most_confident"] for line in evaluated(*FLAGS)[1]]
     assert [answer["tokens"] for answer in answers] == expected[0].tolist()
-    assert not all(answer["exact"] for answer in answers)
+    assert not all(answer["exact"] or answer["solved"] for answer in answers)
 
 
 @pytest.mark.slow

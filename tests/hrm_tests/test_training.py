@@ -254,8 +254,9 @@ def test_eval_matches_the_oracle_and_ignores_padding(unbroken, dataset, capsys):
     lines = capsys.readouterr().out.splitlines()
     both = "{0:.1%} at the first halt, {0:.1%} after all 3 steps".format
     assert lines[0] == f"Exact accuracy:  {both(right.all(1).mean())}"
-    assert lines[1] == f"Token accuracy:  {both(right.mean())}"
-    assert "11, the test split" in lines[4]
+    assert lines[1] == f"Solved:          {both(right.all(1).mean())}"
+    assert lines[2] == f"Token accuracy:  {both(right.mean())}"
+    assert "11, the test split" in lines[5]
 
 
 def test_eval_takes_no_larger_batch_than_the_split(unbroken, dataset, capsys):
