@@ -108,8 +108,11 @@ class Report:
     @property
     def kernel_share(self) -> float:
         """The share of the arithmetic that runs on our kernels. A while loop counts as one step."""
+        return self._share(sum(x.flops for x in self.products if x.implementation != "xla"))
+
+    def _share(self, flops: int) -> float:
         total = sum(x.flops for x in self.products) + sum(x.flops for x in self.others)
-        return sum(x.flops for x in self.products if x.implementation != "xla") / (total or 1)
+        return flops / (total or 1)
 
     def __repr__(self) -> str:
         on_kernels = sum(product.implementation != "xla" for product in self.products)
@@ -132,12 +135,11 @@ class Report:
         flops: collections.Counter[Operation] = collections.Counter()
         for operation in *products, *self.others:
             flops[dataclasses.replace(operation, flops=0)] += operation.flops
-        total = sum(x.flops for x in self.products) + sum(x.flops for x in self.others)
         # What is hidden may be the heaviest of all, so it comes first.
         ranked = sorted(flops.items(), key=lambda item: (item[0].reason != HIDDEN, -item[1]))
         return [
             (
-                f"{'?' if x.reason == HIDDEN else f'{count / (total or 1):.0%}'} {x.name} of "
+                f"{'?' if x.reason == HIDDEN else f'{self._share(count):.0%}'} {x.name} of "
                 f"{' and '.join(x.operands)}, at {os.path.basename(x.source)}",
                 x.reason,
             )

@@ -33,7 +33,6 @@ class _Example(NamedTuple):
     inputs: np.ndarray
     label: np.ndarray
     answers: Choices[Answers]
-    solved: Choices[bool | None]  # By the task's own judge, if it has one.
 
 
 def define_flags(parser: Parser) -> None:
@@ -71,8 +70,8 @@ def run(args: argparse.Namespace) -> None:
     tally = None
     with contextlib.ExitStack() as stack:
         stream = args.predictions and stack.enter_context(atomic.open_file(args.predictions))
-        examples = _examples(args, checkpoint, dataset, task, budget, symmetries, sums)
-        answers = _answers(args, dataset, examples, stream, solved)
+        examples = _examples(args, checkpoint, dataset, budget, symmetries, sums)
+        answers = _answers(args, dataset, task, examples, stream, solved)
         if vote:
             tally = vote(answers)
         else:
@@ -142,7 +141,6 @@ def _examples(
     args: argparse.Namespace,
     checkpoint: Checkpoint,
     dataset: data.Dataset,
-    task: tasks.Task,
     budget: Budget,
     symmetries: tasks.Symmetries | None,
     sums: list[Choices[Sums]],
@@ -162,9 +160,7 @@ def _examples(
         (answers,) = evaluation.answer(*model, batch_size, inputs, ids, [budget], symmetries)
         sums.append(evaluation.metrics(answers, labels, config.vocab_size))
         by_row = map(Choices, *(map(Answers, *chosen) for chosen in answers))
-        for identifier, puzzle, label, choices in zip(ids, inputs, labels, by_row, strict=True):
-            solved = Choices(*(_judge(task, puzzle, answer) for answer in choices))
-            yield _Example(identifier, puzzle, label, choices, solved)
+        yield from map(_Example, ids, inputs, labels, by_row)
 
 
 def _judge(task: tasks.Task, inputs: np.ndarray, answer: Answers) -> bool | None:
@@ -176,6 +172,7 @@ def _judge(task: tasks.Task, inputs: np.ndarray, answer: Answers) -> bool | None
 def _answers(
     args: argparse.Namespace,
     dataset: data.Dataset,
+    task: tasks.Task,
     examples: Iterator[_Example],
     predictions: BinaryIO | None,
     solved: collections.Counter[str],
@@ -186,11 +183,11 @@ def _answers(
     """
     count = dataset.count_examples(groups=args.limit)
     bar = tqdm(examples, "Evaluating", count, unit=" examples", disable=None, leave=False)
-    for index, (identifier, inputs, label, answers, verdicts) in enumerate(bar):
-        puzzle, accepted = dataset.names[identifier], _asked_for(args, verdicts)
+    for index, (identifier, inputs, label, answers) in enumerate(bar):
+        puzzle, chosen = dataset.names[identifier], _asked_for(args, answers).items()
+        accepted = {name: _judge(task, inputs, answer) for name, answer in chosen}
         solved.update(filter(accepted.get, accepted))
         if predictions:
-            chosen = _asked_for(args, answers).items()
             records = {k: {"solved": accepted[k], **_as_record(x, label)} for k, x in chosen}
             line = {"example": index, "puzzle": puzzle, **records}
             predictions.write(f"{json.dumps(line)}\n".encode())

@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     config, recipe = chosen.config, chosen.recipe
     _join_processes(args)
     mesh = parallel.all_devices()
-    parts = options.given(args, ["microbatches"]).get("microbatches", 1)
+    parts = options.given(args, ["microbatches"]).get("microbatches", TrainingJob.microbatches)
     plan = options.plan(args, config, rows_at_once(recipe.batch_size, mesh.size, parts))
     if "valid" in data.splits(folder):
         validation = peek(folder, "valid")
