@@ -49,6 +49,21 @@ def vary_alike(arrays: Sequence[jax.Array], like: Sequence[jax.Array] = ()) -> l
     return [lax.pcast(x, tuple(sorted(axes - varying(x))), to="varying") for x in arrays]
 
 
+def lower_unvarying(function: Callable[..., Sequence[jax.Array]]) -> Any:
+    """`mlir.lower_fun`, for a function whose arrays must vary over no axis of a `shard_map`."""
+
+    def bare(types: Sequence[Any]) -> list[Any]:
+        return [jax.core.ShapedArray(t.shape, t.dtype, sharding=t.sharding) for t in types]
+
+    def lower(ctx: Any, *values: Any, **params: Any) -> Any:
+        inner = ctx.replace(avals_in=bare(ctx.avals_in), avals_out=bare(ctx.avals_out))
+        results = mlir.lower_fun(function)(inner, *values, **params)
+        ctx.set_tokens_out(inner.tokens_out)
+        return results
+
+    return lower
+
+
 def _lower_check(ctx: Any, x: Any, *, only: str, message: str) -> list[Any]:
     for platform in ctx.platforms or ctx.module_context.platforms:
         if platform != only:

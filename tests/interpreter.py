@@ -67,6 +67,7 @@ def _stand_ins():
     yield mock.patch.object(intrinsics, "any_in_warp", lambda conditions: conditions.any())
     yield mock.patch.object(primitives, "wgmma_accumulator_store", lambda a, x: ref_set(a, ..., x))
     yield mock.patch.object(ptx, "copy_chunks", _copy_chunks)
+    yield mock.patch.object(plgpu, "copy_smem_to_gmem", _with_addition(plgpu.copy_smem_to_gmem))
     yield mock.patch.multiple(ptx, commit_copies=lambda: None, wait_for_copies=lambda pending: None)
 
 
@@ -81,6 +82,17 @@ def _copy_chunks(stack, row, column, buffer, place, sizes, stride):
     values = jnp.where(within * stack.dtype.itemsize < sizes, values, 0)
     places = jnp.where(sizes < 0, buffer.size, place[None, None] + offsets)
     buffer[...] = buffer[...].ravel().at[places].set(values, mode="drop").reshape(buffer.shape)
+
+
+def _with_addition(copy_out):
+    """The interpreter's TMA cannot add. This adds at once."""
+
+    def copy(source, destination, *rest, reduction_op=None, **options):
+        if reduction_op is None:
+            return copy_out(source, destination, *rest, **options)
+        destination[...] += source[...]
+
+    return copy
 
 
 def _run_on_accumulator(body):

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -119,9 +119,15 @@ def _remat(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -> list[
         pairs = list(zip(operands, flags, strict=True))
         held = iter(lax.optimization_barrier([view for view, flag in pairs if flag]))
         operands = [next(held) if flag else view for view, flag in pairs]
+    return checkpoint(lift, params, operands)
+
+
+def checkpoint(lift: Interpreter, params: Mapping[str, Any], operands: list[View]) -> list[View]:
+    """Calls a lifted `jaxpr` under `jax.checkpoint`, with its `policy` and `prevent_cse`."""
     policy = params["policy"] and functools.partial(_policy_for_products, params["policy"])
     body = functools.partial(lift.evaluate, params["jaxpr"])
-    return jax.checkpoint(body, prevent_cse=any(flags), policy=policy)(operands)
+    prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
+    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=policy)(operands)
 
 
 def _policy_for_products(

@@ -20,7 +20,9 @@ from flyte_jax._ops.view import View
 _RETURNED = "a function with a custom derivative returns it"
 
 
-def _custom_jvp(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -> list[View]:
+def custom_jvp(
+    lift: Interpreter, equation: JaxprEqn, operands: list[View], body: Any = None
+) -> list[View]:
     def rule(primals: tuple[View, ...], tangents: tuple[View, ...]) -> tuple[Any, Any]:
         leaves = {i: _differentiable_leaf(tangent) for i, tangent in enumerate(tangents)}
         nonzero = {i: x for i, x in leaves.items() if not isinstance(x, SymbolicZero | None)}
@@ -33,12 +35,14 @@ def _custom_jvp(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -> 
         results = lift.decode(lift.call(jvp, [*primals, *directions]), _RETURNED)
         return results[: len(equation.outvars)], results[len(equation.outvars) :]
 
-    function = jax.custom_jvp(_body(lift, equation))
+    function = jax.custom_jvp(_lifted(lift, body or equation.params["call_jaxpr"]))
     function.defjvp(rule, symbolic_zeros=True)
     return list(map(View, function(*operands)))
 
 
-def _custom_vjp(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -> list[View]:
+def custom_vjp(
+    lift: Interpreter, equation: JaxprEqn, operands: list[View], body: Any = None
+) -> list[View]:
     count = len(equation.outvars)
     structures: list[Any] = [jax.tree.structure(view) for view in operands]
 
@@ -72,15 +76,13 @@ def _custom_vjp(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -> 
             cotangents[i] = structures[i].unflatten([*planes, view.transpose(axes).array()])
         return tuple(cotangents)
 
-    function = jax.custom_vjp(_body(lift, equation))
+    function = jax.custom_vjp(_lifted(lift, body or equation.params["call_jaxpr"]))
     function.defvjp(forward, lambda pull, cotangents: pull(cotangents), symbolic_zeros=True)
     return list(map(View, function(*operands)))
 
 
-def _body(lift: Interpreter, equation: JaxprEqn) -> Callable[..., list[jax.Array]]:
-    return lambda *views: lift.decode(
-        lift.evaluate(equation.params["call_jaxpr"], views), _RETURNED
-    )
+def _lifted(lift: Interpreter, body: Any) -> Callable[..., list[jax.Array]]:
+    return lambda *views: lift.decode(lift.evaluate(body, views), _RETURNED)
 
 
 def _differentiable_leaf(view: View) -> Any:
@@ -100,4 +102,4 @@ def _as_function_of(
     return function, tuple(operands[i] for i in positions)
 
 
-RULES = {"custom_jvp_call": _custom_jvp, "custom_vjp_call": _custom_vjp}
+RULES = {"custom_jvp_call": custom_jvp, "custom_vjp_call": custom_vjp}

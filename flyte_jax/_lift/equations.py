@@ -1,13 +1,39 @@
 """Reading and running the parts of a jaxpr, in the same way on every supported release of JAX."""
 
+import collections
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-Readers = dict[Any, JaxprEqn | None]
+
+class Links(NamedTuple):
+    """How the equations of a jaxpr hang together.
+
+    Attributes:
+      sources: The equation that defines each variable, unless it is an input.
+      readers: The equations that read each variable, in order. None stands for the outputs.
+    """
+
+    sources: dict[Any, JaxprEqn]
+    readers: dict[Any, list[JaxprEqn | None]]
+
+    @classmethod
+    def of(cls, jaxpr: Any) -> Self:
+        readers = collections.defaultdict(list)
+        for reader, atoms in [*((x, x.invars) for x in jaxpr.eqns), (None, jaxpr.outvars)]:
+            for atom in atoms:
+                if not isinstance(atom, Literal):
+                    readers[atom].append(reader)
+        return cls({var: x for x in jaxpr.eqns for var in x.outvars}, readers)
+
+    def source(self, atom: Any) -> JaxprEqn | None:
+        return None if isinstance(atom, Literal) else self.sources.get(atom)
+
+    def last_reader(self, var: Any) -> JaxprEqn | None:
+        return (self.readers[var] or [None])[-1]
 
 
 def bind(equation: JaxprEqn, operands: Sequence[Any], **changed: Any) -> list[Any]:
@@ -33,10 +59,3 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 def types(atoms: Sequence[Any]) -> list[Any]:
     return [atom.aval for atom in atoms]
-
-
-def last_readers(jaxpr: Any) -> Readers:
-    """Returns the last equation that reads each variable, or None for an output."""
-    reads = [(atom, equation) for equation in jaxpr.eqns for atom in equation.invars]
-    reads += [(atom, None) for atom in jaxpr.outvars]
-    return {atom: reader for atom, reader in reads if not isinstance(atom, Literal)}

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Literal
 
-from flyte_jax._lift.equations import Readers, bind, context_of, last_readers, opened
+from flyte_jax._lift.equations import Links, bind, context_of, opened
 from flyte_jax._lift.recorder import Recorder
 from flyte_jax._ops.view import View
 from pallas_kernels.gemm.problem import Precision
 
-Apply = Callable[["Interpreter", JaxprEqn, list[View], Readers], list[View]]
+Apply = Callable[["Interpreter", JaxprEqn, list[View], Links], list[View]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,17 +37,17 @@ class Interpreter:
         jaxpr, constants = opened(closed_jaxpr)
         inputs = [*map(View, constants), *operands]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-        readers = last_readers(jaxpr)
+        links = Links.of(jaxpr)
 
         def read(atom: Any) -> View:
             return View(atom.val) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             with context_of(equation):
-                results = self.apply(self, equation, list(map(read, equation.invars)), readers)
+                results = self.apply(self, equation, list(map(read, equation.invars)), links)
             values.update(zip(equation.outvars, results, strict=True))
             for atom in equation.invars:  # Outside `jit`, this frees the memory.
-                if not isinstance(atom, Literal) and readers[atom] is equation:
+                if not isinstance(atom, Literal) and links.last_reader(atom) is equation:
                     values.pop(atom, None)
         return list(map(read, jaxpr.outvars))
 
@@ -58,10 +58,10 @@ class Interpreter:
         return [view.array() for view in views]
 
     def run_decoded(
-        self, equation: JaxprEqn, operands: Sequence[View], reason: str | None = None
+        self, equation: JaxprEqn, operands: Sequence[View], reason: str = "", why: str = ""
     ) -> list[View]:
-        """Runs `equation` as it is."""
+        """Runs `equation` as it is. `reason` is that of `decode`, and `why` says why it stays."""
+        name = equation.primitive.name
         if self.recorder:
-            self.recorder.left(equation)
-        arrays = self.decode(operands, reason or f"{equation.primitive.name} reads it")
-        return list(map(View, bind(equation, arrays)))
+            self.recorder.left(equation, why or f"lift has no rule for {name}.")
+        return list(map(View, bind(equation, self.decode(operands, reason or f"{name} reads it"))))

@@ -45,14 +45,13 @@ class Recorder:
         facts = how.implementation, how.scheme, how.fallback, how.reason
         self._products.append(Product(described, weights, precision, *facts, source, flops))
 
-    def left(self, equation: JaxprEqn) -> None:
+    def left(self, equation: JaxprEqn, reason: str) -> None:
         """Notes the heavy parts of an equation that runs as it is."""
         for part, trips in arithmetic.heavy_parts(equation, self._trips):
             if (name := part.primitive.name) == "dot_general" and part is equation:
                 continue  # `multiplied` has it.
             arrays = [x for x in types(part.invars) if getattr(x, "ndim", 0)][:2]
             operands = tuple(describe(x.dtype, x.shape) for x in arrays)
-            reason = f"lift has no rule for {equation.primitive.name if 'dot' in name else name}."
             source, flops = source_info_util.summarize(part.source_info), arithmetic.flops(part)
             self._others.append(
                 Operation(name, operands, reason if flops else HIDDEN, source, trips * flops)

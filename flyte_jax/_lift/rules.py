@@ -12,28 +12,36 @@ from flyte_jax._lift import (
     branches,
     control_flow,
     custom_derivatives,
+    factorisations,
+    hijax,
     linear_solve,
     moves,
     products,
 )
-from flyte_jax._lift.equations import Readers
+from flyte_jax._lift.equations import Links
 from flyte_jax._lift.interpreter import Interpreter
 from flyte_jax._ops.view import View
 
 # Each takes the interpreter, the equation and its operands, and returns the results.
-_RULES_WITH_BODIES = (
-    branches.RULES | control_flow.RULES | custom_derivatives.RULES | linear_solve.RULES
+_RULES_WITH_BODIES: dict[str, Any] = (
+    branches.RULES
+    | control_flow.RULES
+    | custom_derivatives.RULES
+    | hijax.RULES
+    | linear_solve.RULES
 )
-_RULES: dict[str, Any] = _RULES_WITH_BODIES | moves.RULES | products.RULES
+_RULES = _RULES_WITH_BODIES | products.RULES | moves.RULES
+# These take the jaxpr's links too.
+_RULES_WITH_LINKS = {"dot_general": products.dot_general} | factorisations.RULES
 
 
-def apply(
-    lift: Interpreter, equation: JaxprEqn, operands: list[View], readers: Readers
-) -> list[View]:
-    """Returns the results of `equation`. `readers` says which equation reads each of them last."""
+def apply(lift: Interpreter, equation: JaxprEqn, operands: list[View], links: Links) -> list[View]:
+    """Returns the results of `equation`. `links` are those of its jaxpr."""
     name = equation.primitive.name
-    if name == "dot_general":
-        return products.dot_general(lift, equation, operands, readers)
+    if name in _RULES_WITH_LINKS:
+        return _RULES_WITH_LINKS[name](lift, equation, operands, links)
+    if products.is_needless_cast(equation, links):
+        return operands
     has_flytes = any(view.is_flyte for view in operands)
     if name in _RULES and (has_flytes or name == "transpose" or _has_products(equation)):
         return _RULES[name](lift, equation, operands)
@@ -41,7 +49,7 @@ def apply(
 
 
 def _has_products(equation: JaxprEqn) -> bool:
-    if equation.primitive.name not in _RULES_WITH_BODIES:
-        return equation.primitive.name in ("dot_general", *products.RULES)
-    bodies = jaxprs_in_params(equation.params)
+    if (name := equation.primitive.name) not in _RULES_WITH_BODIES:
+        return name in (*_RULES_WITH_LINKS, *products.RULES)
+    bodies = hijax.bodies(equation) if name in hijax.RULES else jaxprs_in_params(equation.params)
     return any(_has_products(inner) for body in bodies for inner in body.eqns)

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,14 @@ from jax import lax
 
 from flyte_jax._array import as_matrix, is_flyte
 from flyte_jax._ops.view import View
-from flyte_jax._product import sharding
+from flyte_jax._product import gram, sharding
 from flyte_jax._product.operands import explain, multiply
 from pallas_kernels.gemm.problem import Matrix, Precision
 from pallas_kernels.gemm.request import Explanation, Request
 from pallas_kernels.hardware import Device
 
 Labels = tuple[int, ...]
+Symmetry = Literal["symmetric", "hermitian"]
 
 _WIDE = jnp.float64, jnp.complex128
 
@@ -54,6 +55,7 @@ class Contraction:
       sizes: The length of each label's axis.
       result: The JAX type of the result.
       precision: That of `matmul`.
+      symmetry: That of the result, if the second operand is the first or its conjugate.
     """
 
     sides: tuple[MatrixLayout, MatrixLayout]
@@ -62,6 +64,7 @@ class Contraction:
     sizes: tuple[int, ...]
     result: Any
     precision: Precision
+    symmetry: Symmetry | None = None
 
     def run(self, a: View, b: View) -> View:
         kept = [label for label in self.labels if label < self.result.ndim]
@@ -69,6 +72,8 @@ class Contraction:
 
     def explain(self, a: View, b: View, device: Device | None) -> Explanation:
         x, y, out_dtype, request = _matmul_arguments(self, a.stored, b.stored)
+        if self.symmetry:
+            return gram.explain(x, out_dtype, request, device)
         explanation = explain(x, y, out_dtype, request, device)
         if request.implementation is None:
             return explanation
@@ -110,6 +115,17 @@ def plan(
     out_labels = (*batch, *free[left], *free[right])
     sizes = tuple(size[label] for label in sorted(size))
     return Contraction((sides[0], sides[1]), swapped, out_labels, sizes, result, precision)
+
+
+def plan_gram(
+    a: View, numbers: lax.DotDimensionNumbers, result: Any, precision: Precision, symmetry: Symmetry
+) -> Contraction:
+    """Plans the product of `a` with itself, over the axes that `numbers` give for the left."""
+    (contracted, _), (batch, _) = numbers
+    like_floats = a.holding(jax.tree.leaves(a.stored)[0])  # Its free axes must all become rows.
+    both = (contracted, contracted), (batch, batch)
+    usual = plan(like_floats, like_floats, both, result, precision)
+    return dataclasses.replace(usual, symmetry=symmetry)
 
 
 def _stored_labels(a: View, b: View, numbers: lax.DotDimensionNumbers, rank: int) -> list[Labels]:
@@ -164,7 +180,11 @@ def _run(contraction: Contraction, a: Any, b: Any) -> jax.Array:
     labels, result = contraction.labels, contraction.result
     names = [result.sharding.spec.partitions[i] if i < result.ndim else None for i in labels]
     shape = [contraction.sizes[label] for label in labels]
-    out = multiply(*_matmul_arguments(contraction, a, b))
+    x, y, out_dtype, request = _matmul_arguments(contraction, a, b)
+    if contraction.symmetry:
+        out = gram.gram(x, contraction.symmetry == "hermitian", out_dtype, request)
+    else:
+        out = multiply(x, y, out_dtype, request)
     out = reshape(out, shape, result.sharding.mesh, names)
     if summed := [axis for axis, label in enumerate(labels) if label >= result.ndim]:
         out = out.sum(summed)
@@ -177,7 +197,11 @@ def _matmul_arguments(
     dtype = contraction.result.dtype
     if dtype in _WIDE and a.dtype not in _WIDE and b.dtype not in _WIDE:
         # `matmul` sums in the type of the wider operand.
-        a, b = (a, b.astype(dtype)) if is_flyte(a) else (a.astype(dtype), b)
+        a, b = (
+            (a, b.astype(dtype))
+            if is_flyte(a) and not contraction.symmetry
+            else (a.astype(dtype), b)
+        )
     x, y = map(_matrices, (a, b), contraction.sides)
     x, y = (y, x) if contraction.swapped else (x, y)
     has_partial_sums = max(contraction.labels, default=-1) >= contraction.result.ndim

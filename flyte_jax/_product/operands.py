@@ -48,7 +48,9 @@ def explain(
     if sharding.divides_automatically(mesh):
         note += " The compiler divides it over the Auto axes, and each shard is chosen for afresh."
     x, y = jax.eval_shape(lambda x, y: gemm.simplify(x, y)[:2], x, y)
-    choice = gemm.explain(Call(gemm.problem_of(x, y, out_dtype), request), device)
+    choice = gemm.explain(
+        Call(gemm.problem_of(x, y, out_dtype, plan.local(request)), request), device
+    )
     return dataclasses.replace(choice, reason=choice.reason + note)
 
 

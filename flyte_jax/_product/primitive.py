@@ -29,7 +29,10 @@ from pallas_kernels.hardware import Device
 def product(
     a: Matrix, b: Matrix, out_dtype: np.dtype, request: Request, device: Device
 ) -> jax.Array:
-    """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast."""
+    """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast.
+
+    A Gram product is exactly symmetric, because its lower triangle is copied to its upper one.
+    """
     mesh, plan = sharding.mesh_of(a, b), sharding.explicit_layout(a, b)
     operands = (a, mesh, plan.a), (b, mesh, plan.b)
     # A kernel rounds only a real result, only to bfloat16, and only if no device adds to it.
@@ -37,7 +40,7 @@ def product(
     dtype = out_dtype if rounds else Problem.of(a, b).sum_dtype
     with sharding.as_one_device(mesh):
         types = (sharding.shard_types(*operand) for operand in operands)
-        program = _program.trace(*types, dtype, request, device).jaxpr
+        program = _program.trace(*types, dtype, plan.local(request), device).jaxpr
     leaves, tree = jax.tree.flatten(tuple(sharding.place(*operand) for operand in operands))
     leaves = platforms.vary_alike(leaves)
     out = product_p.bind(
@@ -54,10 +57,10 @@ def _program(
     a: Matrix, b: Matrix, out_dtype: np.dtype, request: Request, device: Device
 ) -> jax.Array:
     a, b = a.untapped, b.untapped
-    multiply = functools.partial(gemm, request=request, device=device)
+    multiply = functools.partial(gemm, device=device)
     if sharding.is_mixed(jax.sharding.get_abstract_mesh()):
-        return multiply(a, b, out_dtype, on_mixed_mesh=True)
-    return sharding.over_auto_axes(multiply, a, b, out_dtype)
+        return multiply(a, b, out_dtype, request, on_mixed_mesh=True)
+    return sharding.over_auto_axes(multiply, a, b, out_dtype, request)
 
 
 product_p = jex.core.Primitive("flyte_matmul")
@@ -78,21 +81,17 @@ def _result_type(*types: Any, program: Any, tree: Any, plan: Layout, **_: Any) -
     return out, program.effects
 
 
-def _lower(ctx: Any, *values: Any, program: Any, tree: Any, plan: Layout, **_: Any) -> Any:
+def _on_all_devices(
+    *leaves: jax.Array, program: Any, tree: Any, plan: Layout, request: Request, **_: Any
+) -> list[jax.Array]:
     def on_one_device(*operands: Matrix) -> jax.Array:
         return jex.core.jaxpr_as_fun(program)(*jax.tree.leaves(operands))[0]
 
-    def on_all(*leaves: jax.Array) -> jax.Array:
-        a, b = tree.unflatten(leaves)
-        return sharding.over_explicit_axes(on_one_device, a, b, plan)
-
-    def bare(types: Sequence[Any]) -> list[Any]:  # As the program was traced: varying over nothing.
-        return [jax.core.ShapedArray(t.shape, t.dtype, sharding=t.sharding) for t in types]
-
-    inner = ctx.replace(avals_in=bare(ctx.avals_in), avals_out=bare(ctx.avals_out))
-    results = mlir.lower_fun(on_all, multiple_results=False)(inner, *values)
-    ctx.set_tokens_out(inner.tokens_out)
-    return results
+    out = sharding.over_explicit_axes(on_one_device, *tree.unflatten(leaves), plan)
+    if not request.is_gram:
+        return [out]
+    is_lower = sharding.like(jnp.broadcast_to(jnp.tri(out.shape[-1], dtype=bool), out.shape), out)
+    return [jnp.where(is_lower, out, sharding.like(out.mT, out))]
 
 
 def _batch(axis: Any, leaves: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
@@ -181,7 +180,7 @@ def _is_nonzero(tangent: Any) -> bool:
     return not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
 
 
-mlir.register_lowering(product_p, _lower)
+mlir.register_lowering(product_p, platforms.lower_unvarying(_on_all_devices))
 batching.fancy_primitive_batchers[product_p] = _batch
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose

@@ -5,6 +5,7 @@ known only to the compiler, which asks through `custom_partitioning`.
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -19,9 +20,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pallas_kernels.gemm.problem import Matrix, Problem
+from pallas_kernels.gemm.request import Request
 
 Axes = tuple[str, ...]  # The mesh axes over which one array axis is divided.
-Multiply = Callable[[Any, Any, np.dtype], jax.Array]
+Multiply = Callable[[Any, Any, np.dtype, Request], jax.Array]
 
 
 class Layout(NamedTuple):
@@ -31,6 +33,10 @@ class Layout(NamedTuple):
     b: P
     out: P
     summed: Axes
+
+    def local(self, request: Request) -> Request:
+        """Returns each device's request. Some rows or columns of a Gram product are not one."""
+        return dataclasses.replace(request, is_gram=request.is_gram and not any(self.out[-2:]))
 
 
 def layout(a: Matrix, b: Matrix, a_spec: P, b_spec: P) -> Layout:
@@ -79,6 +85,12 @@ def place(x: Any, mesh: Any, spec: P) -> Any:
     return jax.tree.map(placed, x)
 
 
+def like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """Returns `x`, divided over the Explicit axes as `other` is."""
+    placement = jax.typeof(other).sharding
+    return place(x, placement.mesh, placement.spec)
+
+
 def merge_into_rows(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """Moves batch `axes` of a stack of matrices into its rows, and their mesh axes with them."""
     sharding, merged, row = jax.typeof(x).sharding, [*axes, x.ndim - 2], x.ndim - 2
@@ -120,9 +132,11 @@ def over_explicit_axes(
     )(a, b)
 
 
-def over_auto_axes(multiply: Multiply, a: Matrix, b: Matrix, out_dtype: np.dtype) -> jax.Array:
+def over_auto_axes(
+    multiply: Multiply, a: Matrix, b: Matrix, out_dtype: np.dtype, request: Request
+) -> jax.Array:
     """Calls `multiply` on whatever shards the compiler gives each device."""
-    whole = jax.jit(lambda a, b: multiply(a, b, out_dtype))
+    whole = jax.jit(lambda a, b: multiply(a, b, out_dtype, request))
     problem = Problem.of(a, b)
     if not may_be_partitioned() or problem.is_empty or whole.trace(a, b).jaxpr.effects:
         return whole(a, b)
@@ -134,7 +148,8 @@ def over_auto_axes(multiply: Multiply, a: Matrix, b: Matrix, out_dtype: np.dtype
             if problem.k % math.prod(mesh.shape[name] for name in plan.summed):
                 a, b = (_clear_padding(x, problem.k, plan.summed) for x in (a, b.mT))
                 b = b.mT
-            partial_sum = multiply(a, b, problem.sum_dtype if plan.summed else out_dtype)
+            dtype = problem.sum_dtype if plan.summed else out_dtype
+            partial_sum = multiply(a, b, dtype, plan.local(request))
             return lax.psum(partial_sum, plan.summed).astype(out_dtype)
 
         on = functools.partial(NamedSharding, mesh)

@@ -109,7 +109,10 @@ class MatrixType:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """A product of `batch` matrices of m × k with as many of k × n."""
+    """A product of `batch` matrices of m × k with as many of k × n.
+
+    If it `is_gram`, B is A's transpose, and only the result's lower triangle is wanted.
+    """
 
     batch: int
     m: int
@@ -118,6 +121,7 @@ class Problem:
     a: MatrixType
     b: MatrixType
     out_dtype: np.dtype = FLOAT32
+    is_gram: bool = False
 
     @classmethod
     def of(cls, a: Matrix, b: Matrix, out_dtype: np.dtype = FLOAT32) -> Self:

@@ -34,19 +34,22 @@ def gemm(
     device: Device,
     on_mixed_mesh: bool = False,
 ) -> jax.Array:
-    """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast."""
+    """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast.
+
+    A Gram product is undefined above its diagonal.
+    """
     a, b, finish = (a, b, lambda out: out) if on_mixed_mesh else simplify(a, b)
-    call = Call(problem_of(a, b, out_dtype), request, on_mixed_mesh)
+    call = Call(problem_of(a, b, out_dtype, request), request, on_mixed_mesh)
     choice = _choose(call, device)
     out = blocks.zeros(a, b) if call.problem.is_empty else choice.run(call, a, b)
     return finish(out).astype(out_dtype)
 
 
-def problem_of(a: Matrix, b: Matrix, out_dtype: np.dtype | None) -> Problem:
+def problem_of(a: Matrix, b: Matrix, out_dtype: np.dtype | None, request: Request) -> Problem:
     """Returns the problem of simplified operands. Only a real result is rounded by its back end."""
     if out_dtype is None or out_dtype.kind == "c":
         out_dtype = Problem.of(a, b).sum_dtype
-    return Problem.of(a, b, out_dtype)
+    return dataclasses.replace(Problem.of(a, b, out_dtype), is_gram=request.is_gram)
 
 
 def explain(call: Call, device: Device) -> Explanation:

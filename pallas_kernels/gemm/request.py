@@ -16,6 +16,7 @@ class Request:
     """What the caller has named. Whatever is None is ours to choose.
 
     `is_derivative` says that the caller named it for another product, whose derivative this is in.
+    `is_gram` says that B is A's transpose.
     """
 
     precision: Precision = "high"
@@ -23,9 +24,10 @@ class Request:
     strategy: Strategy | None = None
     config: Config | None = None
     is_derivative: bool = False
+    is_gram: bool = False
 
     def __post_init__(self) -> None:
-        precision, implementation, strategy, config, _ = vars(self).values()
+        precision, implementation, strategy, config, *_ = vars(self).values()
         if precision not in get_args(Precision):
             raise ValueError(f"Unknown {precision=}. Use one of {get_args(Precision)}.")
         dispatch.check_implementation(implementation)

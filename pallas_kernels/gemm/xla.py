@@ -1,9 +1,11 @@
 """The XLA back end of the product, for the devices and types that the kernels do not serve."""
 
+import functools
+
 import jax
 from jax import lax
 
-from pallas_kernels.gemm import cpu, schemes
+from pallas_kernels.gemm import cpu, schemes, triangle
 from pallas_kernels.gemm.problem import Matrix, Problem
 from pallas_kernels.gemm.request import Call, Explanation, GemmBackend
 from pallas_kernels.gemm.schemes.base import XlaScheme
@@ -21,6 +23,7 @@ _MULTIPLY_ADDS = {
 }
 _FLOAT64_MULTIPLY_ADDS = 3.1e7  # On cards for graphics, it is a 32nd of that at most.
 _LAUNCH_MICROSECONDS = 2.5
+_FEWEST_OUTPUTS = 2**21  # Of a product that has a tile for every SM.
 
 
 def estimate(scheme: XlaScheme, problem: Problem, device: Device) -> float:
@@ -72,12 +75,25 @@ def _run(call: Call, device: Device, a: Matrix, b: Matrix) -> jax.Array:
     if call.on_mixed_mesh:
         return float_dot(a, b).astype(out_dtype)  # A loop would gather its K.
     scheme = _fastest_scheme(call, device)
-    return lax.platform_dependent(
-        a,
-        b,
-        cpu=lambda a, b: cpu.gemm(a, b).astype(out_dtype),
-        default=lambda a, b: scheme.multiply(a, b, out_dtype).astype(out_dtype),
-    )
+
+    def multiply(a: Matrix, b: Matrix) -> jax.Array:
+        return lax.platform_dependent(
+            a,
+            b,
+            cpu=lambda a, b: cpu.gemm(a, b).astype(out_dtype),
+            default=lambda a, b: scheme.multiply(a, b, out_dtype).astype(out_dtype),
+        )
+
+    if call.problem.is_gram:
+        return triangle.lower(multiply, functools.partial(_is_worth_skipping, scheme, device), a)
+    return multiply(a, b)
+
+
+def _is_worth_skipping(scheme: XlaScheme, device: Device, quarter: Problem) -> bool:
+    """Says whether a quarter of a Gram product takes longer than the copies that leave it out."""
+    copied = 2 * quarter.operand_bytes + 8 * quarter.outputs * quarter.sum_dtype.itemsize
+    is_longer = estimate(scheme, quarter, device) > 1.5 * copy_microseconds(copied, launches=4)
+    return is_longer and quarter.outputs >= _FEWEST_OUTPUTS
 
 
 XLA = GemmBackend("xla", _run, explain=_explain)

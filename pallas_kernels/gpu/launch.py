@@ -10,17 +10,24 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import platforms
-from pallas_kernels.gpu.ring import CLUSTER
+from pallas_kernels.gpu.ring import CLUSTER, Index
 from pallas_kernels.gpu.scratch import allocate
 from pallas_kernels.tiers import cdiv
 
 
-def kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
-    """`plgpu.kernel`, with 32-bit indices, in a program that may be for several platforms."""
+def kernel(body: Callable[..., None], in_place: int = 0, **options: Any) -> Callable[..., Any]:
+    """`plgpu.kernel`, with 32-bit indices, in a program that may be for several platforms.
+
+    With `in_place`, so many of its last arguments are its outputs too.
+    """
 
     def call(*arrays: jax.Array) -> Any:
         with jax.enable_x64(False):
-            return plgpu.kernel(body, **options)(*arrays)
+            if not in_place:
+                return plgpu.kernel(body, **options)(*arrays)
+            refs = list(map(jax.new_ref, arrays[-in_place:]))
+            plgpu.kernel(body, **options)(*arrays[:-in_place], *refs)
+            return list(map(jax.freeze, refs))
 
     return functools.partial(platforms.cuda_branch, call)
 
@@ -30,7 +37,7 @@ def run(
     program: Callable[..., None],
     *,
     inputs: Any,
-    outputs: Sequence[jax.ShapeDtypeStruct],
+    outputs: Sequence[jax.ShapeDtypeStruct] | Sequence[jax.Array],
     scratch: Any,
     programs: int,
     warpgroups: int,
@@ -39,16 +46,18 @@ def run(
     """Launches `program(inputs, outputs, scratch)`, each as the same tree of refs.
 
     `scratch` is a pytree of `smem` records. The grid has `programs` clusters of `cluster_size`.
-    Returns an array for each of `outputs`.
+    Returns an array for each of `outputs`, which are types, or arrays that it changes in place.
     """
     arrays, tree = jax.tree.flatten(inputs)
+    changed = [x for x in outputs if isinstance(x, jax.Array)]
 
     def body(*refs: Any) -> None:
         program(jax.tree.unflatten(tree, refs[: len(arrays)]), refs[len(arrays) : -1], refs[-1])
 
     results = kernel(
         body,
-        out_type=tuple(outputs),
+        in_place=len(changed),
+        out_type=() if changed else tuple(outputs),
         scratch_types=[allocate(scratch)],
         grid=(programs,),
         grid_names=("program",),
@@ -63,7 +72,7 @@ def run(
             unsafe_no_auto_barriers=True,  # Every hand-over has its own barrier.
             reduction_scratch_bytes=0,
         ),
-    )(*arrays)
+    )(*arrays, *changed)
     return list(results)
 
 
@@ -96,13 +105,13 @@ def fewest_programs(tiles: int, cores: int) -> int:
     return cdiv(tiles, cdiv(tiles, cores))
 
 
-def count_waves(tiles: int) -> jax.Array:
+def count_waves(tiles: Index) -> jax.Array:
     """Returns how many of all the work `tiles` fall to this program."""
     program, programs = lax.axis_index("program"), lax.axis_size("program")
     return lax.div(tiles - program + (programs - 1), jnp.int32(programs))
 
 
-def tile_index(tiles: int, wave: int | jax.Array, backwards: bool) -> jax.Array:
+def tile_index(tiles: Index, wave: Index, backwards: bool) -> jax.Array:
     """Returns which of all the work `tiles` this program takes in a wave.
 
     Kernels in a chain gain by alternate directions: each starts on what the last has left in L2.
@@ -111,6 +120,6 @@ def tile_index(tiles: int, wave: int | jax.Array, backwards: bool) -> jax.Array:
     return tiles - 1 - index if backwards else index
 
 
-def divide(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+def divide(index: jax.Array, size: Index) -> tuple[jax.Array, jax.Array]:
     """Returns `divmod(index, size)` for an index that is not negative, in fewer instructions."""
     return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))

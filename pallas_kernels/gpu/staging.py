@@ -29,19 +29,11 @@ def stage(
     plgpu.commit_smem()
 
 
-def store(
-    values: jax.Array,
-    buffer: Ref,
-    destination: Ref,
-    *,
-    source: Ref | None = None,
-    pending: int = 0,
-    optimized: bool = True,
-) -> None:
+def store(values: jax.Array, buffer: Ref, destination: Ref, source: Ref | None = None) -> None:
     """Starts to store `values` in `destination`, through `buffer`. TMA drops what is past the edge.
 
     `source` is the view of the buffer that TMA reads, if that is another one, such as its
-    transpose. The other options are those of `stage`.
+    transpose.
     """
-    stage([buffer], [values], pending, optimized)
+    stage([buffer], [values])
     plgpu.copy_smem_to_gmem(buffer if source is None else source, destination)

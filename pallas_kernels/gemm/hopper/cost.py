@@ -76,7 +76,7 @@ def estimate(schedule: Schedule, cores: int, c: Constants = FITTED) -> float:
     time = c.launch + c.per_split * tiling.splits + _overlap(on_chip, in_hbm)
 
     packer = schedule.scheme.packer
-    copies = packer.traffic(problem, [route for route in routes if route.packs])
+    copies = packer.traffic(problem, [x for x in routes[schedule.packs_once :] if x.packs])
     for route, pads in zip(routes, storage.pads, strict=True):
         if route.transposes or (pads and not route.packs):
             copies.append(2 * route.loaded.itemsize * values(route))

@@ -14,7 +14,7 @@ from pallas_kernels.gemm import scaling
 from pallas_kernels.gemm.hopper.schedule import Schedule
 from pallas_kernels.gemm.hopper.storage import STAGING_BUFFERS
 from pallas_kernels.gpu import staging
-from pallas_kernels.gpu.ring import Ref, Ring, store_unoptimized
+from pallas_kernels.gpu.ring import Index, Ref, Ring, store_unoptimized
 from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.hopper.exchange import ClusterExchange
 from pallas_kernels.hopper.layouts import WGMMA, WGMMA_SCALARS
@@ -124,8 +124,18 @@ class WarpgroupTile(NamedTuple):
         corners = ((i, j) for i in range(0, rows, WGMMA_ROWS) for j in range(0, columns, width))
         return [subtile(*corner) for corner in corners]
 
-    def store(self, index: int, subtile: Subtile) -> None:
-        """Starts to store its subtile number `index`. TMA drops what is beyond the edge."""
+    def is_lower(self) -> jax.Array:
+        """Returns which of its sums lie on the product's diagonal or below it."""
+        schedule, shape = self.schedule, self.schedule.tiling.register_block
+        i, j = (plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA) for axis in (0, 1))
+        row, column = self.tile.i * schedule.left.block, self.tile.j * schedule.right.block
+        return i + (row + self.row - column) >= j
+
+    def store(self, index: int, subtile: Subtile, shift: Sequence[Index], adds: bool) -> None:
+        """Starts to store its subtile number `index`, moved by `shift` rows and columns.
+
+        If it `adds`, TMA adds the subtile to what is there. TMA drops what is beyond the edge.
+        """
         schedule, tile, (values, *_) = self.schedule, self.tile, subtile.operands
         if subtile.combine:
             # The barrier keeps the compiler from doing the work before the next product starts.
@@ -133,13 +143,13 @@ class WarpgroupTile(NamedTuple):
         row = subtile.corner[0] + tile.i * schedule.left.block + self.row
         column = subtile.corner[1] + tile.j * (schedule.right.block // schedule.needs.parts)
         out = self.outs[subtile.output].at[tile.split * schedule.problem.batch + tile.matrix]
-        part = pl.ds(row, len(values)), pl.ds(column, values.shape[1])
+        part = pl.ds(row + shift[0], len(values)), pl.ds(column + shift[1], values.shape[1])
         buffer = source = self.staging.at[self.consumer, index % STAGING_BUFFERS, 0]
         if schedule.config.swap:  # These are the sums of the transposed product.
             values = plgpu.layout_cast(values.astype(out.dtype), WGMMA_SCALARS)
             buffer, part = source.transpose((1, 0)), part[::-1]
-        pending = min(index, STAGING_BUFFERS - 1)
-        staging.store(values, buffer, out.at[part], source=source, pending=pending, optimized=False)
+        staging.stage([buffer], [values], min(index, STAGING_BUFFERS - 1), optimized=False)
+        plgpu.copy_smem_to_gmem(source, out.at[part], reduction_op="add" if adds else None)
 
 
 class Epilogue(NamedTuple):
@@ -147,13 +157,17 @@ class Epilogue(NamedTuple):
 
     Attributes:
       name: The kernel's name in a profile.
-      outputs: The types of its outputs.
+      outputs: The types of its outputs, or arrays to which it adds its results in place.
       finish: Takes a consumer's tile and its float32 sums, and returns the subtiles to store.
       by_row: Arrays with a number for each row of whole tiles. `finish` also takes its rows' part
         of each.
     """
 
     name: str
-    outputs: Sequence[jax.ShapeDtypeStruct]
+    outputs: Sequence[jax.ShapeDtypeStruct] | Sequence[jax.Array]
     finish: Callable[..., list[Subtile]]
     by_row: Sequence[jax.Array] = ()
+
+    @property
+    def adds(self) -> bool:
+        return isinstance(self.outputs[0], jax.Array)

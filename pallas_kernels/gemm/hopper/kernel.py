@@ -28,10 +28,10 @@ def pack(
 
     An operand that the GEMM converts itself keeps its planes, and is only padded if it must be.
     """
-    operands, jobs = [a, b], []
+    operands, jobs, once = [a, b], [], schedule.packs_once
     routes = schedule.left, schedule.right
     for route, shape in zip(routes, schedule.storage.padded_shapes, strict=True):
-        if isinstance(x := operands[route.index], Packed):
+        if isinstance(x := operands[route.index], Packed) or (once and route.index):
             continue
         stack = _aligned_stack(x.mT if route.index else x, route, shape)
         operands[route.index] = Packed(stack, x.shape[:-2])
@@ -42,14 +42,17 @@ def pack(
         results = schedule.scheme.packer.pack(jobs, schedule.problem.k, cores)
         for job, packed in zip(jobs, results, strict=True):
             operands[job.route.index] = packed
-    a, b = operands
+    a, b = operands[0], operands[0 if once else 1]
     assert isinstance(a, Packed)
     assert isinstance(b, Packed)
     return a, b
 
 
 def gemm(a: Matrix | Packed, b: Matrix | Packed, schedule: Schedule, cores: int) -> jax.Array:
-    """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast."""
+    """Returns `a @ b`. The operands have the same rank, and their batch axes broadcast.
+
+    A Gram product is undefined above its diagonal.
+    """
     a, b = pack(a, b, schedule, cores)
     problem, storage, splits = schedule.problem, schedule.storage, schedule.tiling.splits
     shape = splits * problem.batch, problem.m, storage.out_columns
@@ -69,8 +72,9 @@ def run(
     cores: int,
     epilogue: Epilogue,
     *side_inputs: jax.Array,
+    window: jax.Array | None = None,
 ) -> list[jax.Array]:
-    """Returns what `epilogue` makes of `a @ b`, as stacks of matrices."""
+    """Returns what `epilogue` makes of `a @ b`, or of a `window` of it, as stacks of matrices."""
     tiling, storage, (down, across) = schedule.tiling, schedule.storage, schedule.cluster
     batch = np.broadcast_shapes(a.batch, b.batch)
     left, right = (b, a) if schedule.config.swap else (a, b)
@@ -86,7 +90,7 @@ def run(
     return launch.run(
         epilogue.name,
         functools.partial(pipeline.kernel, schedule, epilogue, specs),
-        inputs=pipeline.Inputs(planes, roots, side_inputs, epilogue.by_row),
+        inputs=pipeline.Inputs(planes, roots, side_inputs, epilogue.by_row, window),
         outputs=epilogue.outputs,
         scratch=storage.scratch,
         programs=fewest if schedule.config.persistent else tiling.tiles,

@@ -8,7 +8,6 @@ operand's rows are not aligned.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,13 +21,12 @@ from pallas_kernels.gemm.hopper import stages
 from pallas_kernels.gemm.hopper.accumulation import Store
 from pallas_kernels.gemm.hopper.epilogue import Epilogue, Subtile, WarpgroupTile, WorkTile
 from pallas_kernels.gemm.hopper.mainloop import Steps
+from pallas_kernels.gemm.hopper.region import Region
 from pallas_kernels.gemm.hopper.schedule import Schedule
 from pallas_kernels.gemm.hopper.storage import Scratch
 from pallas_kernels.gpu import launch, unaligned
 from pallas_kernels.gpu.ring import CLUSTER, Index, Ref, block_spec
 from pallas_kernels.hopper.exchange import ClusterExchange
-
-_SNAKE_WIDTH = 8  # Tiles that run together form a patch this wide, and share their blocks in L2.
 
 
 class Inputs(NamedTuple):
@@ -39,12 +37,14 @@ class Inputs(NamedTuple):
       roots: The roots of the left and the right operand's scales, if the scheme scales.
       side_inputs: What the epilogue reads.
       by_row: The epilogue's numbers for each row.
+      window: The numbers of a `panels.Window`, if only a part of the product is made.
     """
 
     planes: Sequence[Ref]
     roots: Sequence[Ref]
     side_inputs: Sequence[Ref]
     by_row: Sequence[Ref]
+    window: Ref | None
 
 
 def kernel(
@@ -56,18 +56,17 @@ def kernel(
     scratch: Scratch,
 ) -> None:
     """The body of one program. `specs` says where the blocks of each of `inputs.planes` lie."""
-    consume = functools.partial(_consume, schedule, scratch, epilogue, specs, inputs, outs)
-    producers = [functools.partial(_produce, schedule, scratch, specs, inputs)]
-    producers += [functools.partial(_convert, schedule, scratch)] * schedule.right.converts
+    shared = schedule, Region.of(schedule.tiling, inputs.window), scratch
+    consume = functools.partial(_consume, *shared, epilogue, specs, inputs, outs)
+    producers = [functools.partial(_produce, *shared, specs, inputs)]
+    producers += [functools.partial(_convert, *shared)] * schedule.right.converts
     launch.specialise(schedule.tiling.consumers, consume, producers, schedule.launch.registers)
 
 
-def _schedule_tile(schedule: Schedule, wave: Index) -> WorkTile:
+def _schedule_tile(schedule: Schedule, region: Region, wave: Index) -> WorkTile:
     """Returns the tile that this program makes in a wave."""
-    index = launch.tile_index(schedule.tiling.tiles, wave, schedule.needs.backwards)
-    stack, place = launch.divide(index, math.prod(schedule.tiling.grid))
+    stack, i, j = region.locate(launch.tile_index(region.tiles, wave, schedule.needs.backwards))
     split, matrix = launch.divide(stack, schedule.problem.batch)
-    i, j = plgpu.planar_snake(place, schedule.tiling.grid, 1, _SNAKE_WIDTH * schedule.needs.parts)
     if schedule.tiling.cluster_size > 1:
         down, across = launch.divide(lax.axis_index(CLUSTER), schedule.cluster[1])
         i, j = i * schedule.cluster[0] + down, j * schedule.cluster[1] + across
@@ -94,16 +93,14 @@ def _left_windows(
 
 
 def _produce(
-    schedule: Schedule, scratch: Scratch, specs: Sequence[plgpu.BlockSpec], inputs: Inputs
+    schedule: Schedule,
+    region: Region,
+    scratch: Scratch,
+    specs: Sequence[plgpu.BlockSpec],
+    inputs: Inputs,
 ) -> None:
-    steps, ring, waves = (
-        schedule.tiling.steps,
-        scratch.ring,
-        launch.count_waves(schedule.tiling.tiles),
-    )
-    first = (
-        len(schedule.storage.left_blocks) * schedule.left.unaligned
-    )  # Of the planes that TMA copies.
+    steps, ring, waves = schedule.tiling.steps, scratch.ring, launch.count_waves(region.tiles)
+    first = len(schedule.storage.left_blocks) * schedule.left.unaligned  # Of TMA's planes.
     by_tma = ring._replace(buffers=ring.buffers[first:]).split_last_block(schedule.needs.parts)
 
     def commit_oldest(step: jax.Array) -> None:
@@ -138,7 +135,7 @@ def _produce(
 
     @pl.loop(0, waves)
     def _(wave: jax.Array) -> None:
-        tile = _schedule_tile(schedule, wave)
+        tile = _schedule_tile(schedule, region, wave)
         load_operands(tile)
         for array in inputs.side_inputs:
             load_side_input(tile, array)
@@ -149,9 +146,9 @@ def _produce(
     ring.drain(end)
 
 
-def _convert(schedule: Schedule, scratch: Scratch) -> None:
+def _convert(schedule: Schedule, region: Region, scratch: Scratch) -> None:
     ring, converted = scratch.ring, scratch.converted
-    steps = _count_steps(schedule, launch.count_waves(schedule.tiling.tiles))
+    steps = _count_steps(schedule, launch.count_waves(region.tiles))
     assert converted is not None
 
     @pl.loop(0, steps)
@@ -165,6 +162,7 @@ def _convert(schedule: Schedule, scratch: Scratch) -> None:
 
 def _consume(
     schedule: Schedule,
+    region: Region,
     scratch: Scratch,
     epilogue: Epilogue,
     specs: Sequence[plgpu.BlockSpec],
@@ -175,7 +173,8 @@ def _consume(
     def own_tile(wave: Index) -> WarpgroupTile:
         exchange = scratch.exchange and ClusterExchange(*scratch.exchange)
         buffers = scratch.ring, scratch.staging, exchange
-        return WarpgroupTile(schedule, *buffers, outs, consumer, _schedule_tile(schedule, wave))
+        tile = _schedule_tile(schedule, region, wave)
+        return WarpgroupTile(schedule, *buffers, outs, consumer, tile)
 
     def multiply(wave: Index, deferred: Sequence[Store] = ()) -> list[Subtile]:
         own, buffers = own_tile(wave), list(scratch.ring.buffers)
@@ -189,14 +188,14 @@ def _consume(
         return epilogue.finish(own, sums, *numbers)
 
     def stores(wave: Index, subtiles: Sequence[Subtile]) -> list[Store]:
-        own = own_tile(wave)
-        return [functools.partial(own.store, *each) for each in enumerate(subtiles)]
+        store = functools.partial(own_tile(wave).store, shift=region.shift, adds=epilogue.adds)
+        return [functools.partial(store, *each) for each in enumerate(subtiles)]
 
     def store_now(wave: Index, subtiles: Sequence[Subtile]) -> None:
         for store in stores(wave, subtiles):
             store()
 
-    waves = launch.count_waves(schedule.tiling.tiles)
+    waves = launch.count_waves(region.tiles)
     if schedule.needs.overlaps:
         # Each tile's subtiles wait in registers, and are stored during the next tile's product.
         last = lax.fori_loop(1, waves, lambda w, old: multiply(w, stores(w - 1, old)), multiply(0))

@@ -36,7 +36,8 @@ class Schedule:
         can_pair = left.packs and right.packs and cdiv(left.size, left.block) % 2 == 0
         pairs = scheme.pairs_tiles and can_pair and right.block >= 128
         by_tma = cls(problem, scheme, config, left, right, cluster=(1 + pairs, 1))
-        if left.packs or not scheme.accumulation.waits or not by_tma.storage.pads[0]:
+        can_convert = scheme.accumulation.waits and not (left.packs or problem.is_gram)
+        if not (can_convert and by_tma.storage.pads[0]):
             return by_tma
         left = dataclasses.replace(left, converts=True, unaligned=True)
         in_place = dataclasses.replace(by_tma, left=left)
@@ -62,6 +63,12 @@ class Schedule:
         if self.scheme.accumulation.sweeps > 1:
             return [(0, 0)]
         return sorted((p[self.left.index], p[self.right.index]) for p in self.scheme.passes)
+
+    @property
+    def packs_once(self) -> bool:
+        """Whether A's packed terms are B's too."""
+        are_alike = self.scheme.splits_alike and self.left.loaded == self.right.loaded
+        return self.problem.is_gram and are_alike and self.left.packs and self.right.packs
 
     @property
     def obstacle(self) -> str | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.hopper.accumulation import Accumulation
@@ -78,15 +78,40 @@ class Tiling:
         return self.cluster[0] * self.cluster[1]
 
     @property
+    def work_tile(self) -> tuple[int, int]:
+        """The rows and columns of a work tile."""
+        return self.cluster[0] * self.left.block, self.cluster[1] * self.right.block
+
+    @property
     def grid(self) -> tuple[int, int]:
         """The work tiles down and across one matrix of the result."""
-        rows, columns = self.cluster[0] * self.left.block, self.cluster[1] * self.right.block
-        return cdiv(self.left.size, rows), cdiv(self.right.size, columns)
+        return cdiv(self.left.size, self.work_tile[0]), cdiv(self.right.size, self.work_tile[1])
+
+    @property
+    def square(self) -> tuple[int, int]:
+        """The work tiles down and across the smallest square. A triangle is made of those."""
+        rows, columns = self.work_tile
+        return max(columns // rows, 1), max(rows // columns, 1)
+
+    def squares(self, grid: tuple[Any, Any]) -> Any:
+        """Returns the squares along each side of a Gram product's `grid`, which may be traced."""
+        return grid[self.square[0] > 1]
+
+    def count(self, grid: tuple[Any, Any]) -> Any:
+        """Returns the number of work tiles that are made of such a grid."""
+        if not self.problem.is_gram:
+            return grid[0] * grid[1]
+        return (self.squares(grid) * (self.squares(grid) + 1) >> 1) * max(self.square)
+
+    @property
+    def stacks(self) -> int:
+        """The number of matrices that the kernel writes."""
+        return self.splits * self.problem.batch
 
     @property
     def tiles(self) -> int:
         """The number of work tiles in all."""
-        return self.splits * self.problem.batch * self.grid[0] * self.grid[1]
+        return self.stacks * self.count(self.grid)
 
     @property
     def consumers(self) -> int:

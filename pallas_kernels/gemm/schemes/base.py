@@ -66,9 +66,11 @@ class SplitScheme(Scheme):
 
     Attributes:
       term_dtype: The type of the terms.
+      splits_alike: Whether a matrix has the same terms as A and as B.
     """
 
     term_dtype: ClassVar[np.dtype]
+    splits_alike: ClassVar[bool] = True
 
     @property
     @abc.abstractmethod

@@ -29,7 +29,7 @@ from pallas_kernels.gemm.problem import FLOAT16, Precision, Problem
 from pallas_kernels.gemm.schemes.base import SplitScheme, can_be_guarded
 from pallas_kernels.hardware import H100, Device
 
-_STRETCH = 2.0**11
+STRETCH = 2.0**11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ThreePasses(SplitScheme):
     term_dtype = FLOAT16
     passes = (0, 0), (0, 1), (1, 0)
     packer = Scaled(has_evidence=True)
-    accumulation = Together(flush_k=128, cross_scale=1 / _STRETCH)
+    accumulation = Together(flush_k=128, cross_scale=1 / STRETCH)
     # A tiny value loses 2⁻³⁶ in its residual, and as much in the pass that is left out. Twice that
     # also covers the coarser truncation of products with a subnormal term.
     guard = Guard(floor=2**-34, spare=2**-21)
@@ -50,4 +50,4 @@ class ThreePasses(SplitScheme):
     def split(self, side: int, planes: Sequence[jax.Array]) -> Planes:
         (x,) = planes
         nearest = x.astype(jnp.float16)
-        return nearest, ((x - nearest.astype(jnp.float32)) * _STRETCH).astype(jnp.float16)
+        return nearest, ((x - nearest.astype(jnp.float32)) * STRETCH).astype(jnp.float16)

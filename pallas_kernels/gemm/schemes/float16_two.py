@@ -52,6 +52,7 @@ class _Split(SplitScheme):
 
     name = "two float16 passes"
     term_dtype = FLOAT16
+    splits_alike = False
     passes = (0, 0), (1, 1)
 
     def split(self, side: int, planes: Sequence[jax.Array]) -> bits.Planes:

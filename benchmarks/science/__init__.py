@@ -1,0 +1,1 @@
+"""Scientific programs, as they are and under `fj.lift`."""

@@ -1,0 +1,45 @@
+"""The triangular solve. Every side, triangle and transposition becomes a forward substitution."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from flyte_jax._linalg.elimination import eliminate
+from flyte_jax._linalg.leaves import Blocking, behind_identity, redo_if
+from pallas_kernels.gemm.panels import UNIT
+
+_WIDEST_DIAGONAL = 2.0**64  # Beyond this ratio, a value divided by the diagonal could underflow.
+
+
+def triangular_solve(a: jax.Array, b: jax.Array, blocking: Blocking, **options: bool) -> jax.Array:
+    """`lax.linalg.triangular_solve` for one float32 matrix. All of its `options` are given."""
+    is_left, is_transposed = options["left_side"], options["transpose_a"]
+    triangle, sides = a.T if is_transposed == is_left else a, b if is_left else b.T
+    is_lower = options["lower"] != (is_transposed == is_left)
+    if not is_lower:
+        triangle, sides = triangle[::-1, ::-1], sides[::-1]
+    diagonal = jnp.ones(len(a), a.dtype) if options["unit_diagonal"] else triangle.diagonal()
+
+    x = _substitute(blocking, triangle, diagonal, sides)
+    x = x if is_lower else x[::-1]
+    is_in_range = jnp.abs(diagonal).max() <= _WIDEST_DIAGONAL * jnp.abs(diagonal).min()
+    has_failed = ~(is_in_range & jnp.isfinite(x).all())
+    by_library = functools.partial(lax.linalg.triangular_solve, **options)
+    return redo_if(has_failed, x if is_left else x.T, by_library, a, b)
+
+
+def _substitute(
+    blocking: Blocking, lower: jax.Array, diagonal: jax.Array, b: jax.Array
+) -> jax.Array:
+    """Solves with the columns divided by the diagonal, and then divides the solution's rows."""
+    padding, columns = -len(b) % blocking.leaf, b.shape[1]
+    lower, divisors = behind_identity(lower, padding), jnp.pad(diagonal, (padding, 0), "edge")
+
+    def step(start: jax.Array, work: jax.Array) -> jax.Array:
+        panel = blocking.cut(lower, start, 1) / blocking.cut(divisors, start, 0)[None]
+        return eliminate(blocking, work, panel, start, 0)
+
+    work = blocking.walk(len(lower), step, jnp.pad(b, [(padding, 0), (0, -columns % UNIT)]))
+    return work[padding:, :columns] / diagonal[:, None]
