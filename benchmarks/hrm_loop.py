@@ -29,7 +29,7 @@ _SHORTEST_SECONDS = 1  # The log counts in hundredths.
 def benchmark(
     preset: Preset, dataset: Dataset, batch_size: int, steps: int, routings: Sequence[Any]
 ) -> list[report.Row]:
-    sizes = sizes_of(dataset.description)
+    sizes, preset = sizes_of(dataset.description), preset.for_task(dataset.description.task)
     config, mesh = (
         hrm.Config(**preset.config_for(dataset.description.task), **sizes),
         parallel.all_devices(),

@@ -57,7 +57,7 @@ def compare(name: str, size: int, profile: bool) -> Iterator[report.Row]:
         "as it is": compiled(work.function, fj.decode_tree(work.args)),
         "lifted": compiled(fj.lift(work.function), work.args),
     }
-    calls = {contender: call for contender, (call, _) in contenders.items()}
+    calls: dict[str, Any] = {contender: call for contender, (call, _) in contenders.items()}
     errors = {contender: work.error(call()) for contender, call in calls.items()}
     if not all(error <= work.tolerance for error in errors.values()):
         raise ArithmeticError(f"{case} has the errors {errors}, past {work.tolerance:.0e}.")

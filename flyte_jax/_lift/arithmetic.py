@@ -36,6 +36,11 @@ def flops(equation: JaxprEqn) -> int:
     return count * (4 if any(x.dtype.kind == "c" for x in operands) else 1)
 
 
+def is_matrix(x: Any) -> bool:
+    """Says whether an array of this type has two axes or more that are longer than 1."""
+    return sum(size > 1 for size in x.shape) > 1
+
+
 def is_opaque(equation: JaxprEqn) -> bool:
     """Says whether it is a kernel, a callback or another library's primitive."""
     rule: Any = equation.primitive.impl

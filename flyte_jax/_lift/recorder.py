@@ -50,8 +50,10 @@ class Recorder:
         for part, trips in arithmetic.heavy_parts(equation, self._trips):
             if (name := part.primitive.name) == "dot_general" and part is equation:
                 continue  # `multiplied` has it.
-            arrays = [x for x in types(part.invars) if getattr(x, "ndim", 0)][:2]
-            operands = tuple(describe(x.dtype, x.shape) for x in arrays)
+            arrays = [x for x in types(part.invars) if getattr(x, "ndim", 0)]
+            if not arithmetic.flops(part) and not any(map(arithmetic.is_matrix, arrays)):
+                continue  # Such as a check of a flag.
+            operands = tuple(describe(x.dtype, x.shape) for x in arrays[:2])
             source, flops = source_info_util.summarize(part.source_info), arithmetic.flops(part)
             self._others.append(
                 Operation(name, operands, reason if flops else HIDDEN, source, trips * flops)

@@ -30,9 +30,9 @@ _RULES_WITH_BODIES: dict[str, Any] = (
     | hijax.RULES
     | linear_solve.RULES
 )
-_RULES = _RULES_WITH_BODIES | products.RULES | moves.RULES
+_RULES: dict[str, Any] = _RULES_WITH_BODIES | products.RULES | moves.RULES
 # These take the jaxpr's links too.
-_RULES_WITH_LINKS = {"dot_general": products.dot_general} | factorisations.RULES
+_RULES_WITH_LINKS: dict[str, Any] = {"dot_general": products.dot_general} | factorisations.RULES
 
 
 def apply(lift: Interpreter, equation: JaxprEqn, operands: list[View], links: Links) -> list[View]:

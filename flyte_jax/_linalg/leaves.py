@@ -48,7 +48,7 @@ def behind_identity(matrix: jax.Array, size: int) -> jax.Array:
 
 def join(lower: jax.Array, upper: jax.Array) -> jax.Array:
     """Returns the diagonal of `lower` and what is below it, with what is above that of `upper`."""
-    return jnp.where(jnp.tri(*lower.shape, dtype=bool), lower, upper)
+    return jnp.where(jnp.tri(len(lower), dtype=bool), lower, upper)
 
 
 def invert(lower: jax.Array) -> jax.Array:

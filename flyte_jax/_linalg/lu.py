@@ -26,8 +26,13 @@ def lu(a: jax.Array, blocking: Blocking) -> tuple[jax.Array, jax.Array, jax.Arra
 
     ours = work[padding:, padding:][:rows, :columns], pivots[padding:] - padding
     is_finite = jnp.isfinite(work).all()
-    factors, pivots = redo_if(~is_finite, ours, lambda a: tuple(lax.linalg.lu(a))[:2], a)
+    factors, pivots = redo_if(~is_finite, ours, _by_library, a)
     return factors, pivots, lax.linalg.lu_pivots_to_permutation(pivots, rows)
+
+
+def _by_library(a: jax.Array) -> Factors:
+    factors, pivots, _ = lax.linalg.lu(a)
+    return factors, pivots
 
 
 def _step(blocking: Blocking, start: jax.Array, state: Factors) -> Factors:
@@ -46,9 +51,7 @@ def _step(blocking: Blocking, start: jax.Array, state: Factors) -> Factors:
 def _factorise_panel(height: int, columns: jax.Array, start: jax.Array) -> Factors:
     """Factorises the rows from `start` on, which are at most `height`. Pivots count from there."""
     (rows, _), spare = columns.shape, [(0, height), (0, 0)]
-    panel, pivots, _ = lax.linalg.lu(
-        lax.dynamic_slice_in_dim(jnp.pad(columns, spare), start, height)
-    )
+    panel, pivots = _by_library(lax.dynamic_slice_in_dim(jnp.pad(columns, spare), start, height))
     moved = lax.dynamic_slice_in_dim(jnp.pad(panel, [(rows, rows), (0, 0)]), rows - start, rows)
     return jnp.where(jnp.arange(rows, dtype=jnp.int32)[:, None] < start, columns, moved), pivots
 

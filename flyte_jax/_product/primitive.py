@@ -87,7 +87,8 @@ def _on_all_devices(
     def on_one_device(*operands: Matrix) -> jax.Array:
         return jex.core.jaxpr_as_fun(program)(*jax.tree.leaves(operands))[0]
 
-    out = sharding.over_explicit_axes(on_one_device, *tree.unflatten(leaves), plan)
+    a, b = tree.unflatten(leaves)
+    out = sharding.over_explicit_axes(on_one_device, a, b, plan)
     if not request.is_gram:
         return [out]
     is_lower = sharding.like(jnp.broadcast_to(jnp.tri(out.shape[-1], dtype=bool), out.shape), out)

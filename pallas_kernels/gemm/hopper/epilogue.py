@@ -131,7 +131,9 @@ class WarpgroupTile(NamedTuple):
         row, column = self.tile.i * schedule.left.block, self.tile.j * schedule.right.block
         return i + (row + self.row - column) >= j
 
-    def store(self, index: int, subtile: Subtile, shift: Sequence[Index], adds: bool) -> None:
+    def store(
+        self, index: int, subtile: Subtile, shift: Sequence[Index] = (0, 0), adds: bool = False
+    ) -> None:
         """Starts to store its subtile number `index`, moved by `shift` rows and columns.
 
         If it `adds`, TMA adds the subtile to what is there. TMA drops what is beyond the edge.

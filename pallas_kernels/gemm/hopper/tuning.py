@@ -121,6 +121,7 @@ def _variations(smallest: Schedule, gpu: Device, every_depth: bool) -> Iterator[
         deepest_first = (varied(smallest, split_k=split_k, stages=n) for n in range(most, 1, -1))
         fitting = (schedule for schedule in deepest_first if not schedule.obstacle)
         for schedule in fitting if every_depth else itertools.islice(fitting, 1):
+            most = most if every_depth else schedule.config.stages  # No further split fits more.
             yield schedule
             if every_depth and schedule.tiling.tiles > gpu.cores:
                 yield varied(schedule, persistent=False)

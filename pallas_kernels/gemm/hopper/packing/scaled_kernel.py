@@ -99,26 +99,32 @@ def _pack_strip(
 ) -> None:
     place, has_evidence = launch.divide(program, strips.count), outs.evidence is not None
     strip = _Strip(strips, split, planes, outs.terms, *place, has_evidence)
-    guess, (largest, tally) = strip.convert(None)
 
-    # The lines that fit keep their scales, so that no line's result depends on its neighbours.
-    scaled = largest * scaling.power_of_two(-2 * guess)
-    if tally:  # A line that the guard refuses at any scale is not worth a second reading.
-        scaled = jnp.where(tally.spread(strips.k) < jnp.inf, scaled, 0)
-    exact = scaling.half_exponent(largest, scaling.FLOAT16_TOP)
-    exponents = jnp.where(scaled < _LIMIT, guess, exact)
+    def read(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        reading, known = state
+        used, (largest, tally) = strip.convert(known, guesses=reading == 0)
 
-    lines = pl.ds(strip.index * strips.lines, strips.lines)
-    store_unoptimized(outs.roots.at[strip.matrix, lines], scaling.power_of_two(exponents))
-    if tally:
-        evidence = Evidence.of(tally, largest, scaling.power_of_two(-2 * exponents), strips.k)
-        for field, numbers in enumerate(evidence):
-            store_unoptimized(outs.evidence.at[strip.matrix, field, lines], numbers)
+        # The lines that fit keep their scales, so that no line's result depends on its neighbours.
+        scaled = largest * scaling.power_of_two(-2 * used)
+        if tally:  # A line that the guard refuses at any scale is not worth a second reading.
+            scaled = jnp.where(tally.spread(strips.k) < jnp.inf, scaled, 0)
+        exact = scaling.half_exponent(largest, scaling.FLOAT16_TOP)
+        exponents = jnp.where(scaled < _LIMIT, used, exact)
 
-    @pl.when(~(jnp.max(scaled) < _LIMIT))
-    def _() -> None:
-        plgpu.wait_smem_to_gmem(0)  # The first terms must land before those that replace them.
-        dataclasses.replace(strip, tallies=False).convert(exponents)
+        lines = pl.ds(strip.index * strips.lines, strips.lines)
+        store_unoptimized(outs.roots.at[strip.matrix, lines], scaling.power_of_two(exponents))
+        if tally:
+            evidence = Evidence.of(tally, largest, scaling.power_of_two(-2 * exponents), strips.k)
+            for field, numbers in enumerate(evidence):
+                store_unoptimized(outs.evidence.at[strip.matrix, field, lines], numbers)
+
+        fits = jnp.max(scaled) < _LIMIT
+        # The first terms must land before those that replace them.
+        pl.when(~fits)(lambda: plgpu.wait_smem_to_gmem(0))
+        return reading + 1 + fits.astype(jnp.int32), exponents
+
+    # As a loop, both readings share their code, which nearly halves the time to compile.
+    lax.while_loop(lambda state: state[0] < 2, read, (jnp.int32(0), strip.no_exponents()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,8 +139,11 @@ class _Strip:
     index: jax.Array
     tallies: bool
 
-    def convert(self, exponents: jax.Array | None) -> tuple[jax.Array, _Survey]:
-        """Streams the strip through SMEM, and writes its terms. With no `exponents`, it guesses.
+    def no_exponents(self) -> jax.Array:
+        return plgpu.layout_cast(jnp.zeros(self.strips.lines, jnp.int32), self._line_layout)
+
+    def convert(self, exponents: jax.Array, guesses: jax.Array) -> tuple[jax.Array, _Survey]:
+        """Streams the strip through SMEM, and writes its terms. It uses `exponents`, or `guesses`.
 
         Returns the exponents used, and what it found in each line.
         """
@@ -145,8 +154,9 @@ class _Strip:
             loaded = [plgpu.load(p, layout=self._layout, optimized=False) for p in planes]
             values = bits.join(loaded)
             survey = self._add(survey, jnp.abs(values))
-            if exponents is None:
-                used = lax.cond(indices[0] == 0, self._guess, lambda _: used, survey.largest)
+            used = lax.cond(
+                guesses & (indices[0] == 0), self._guess, lambda _: used, survey.largest
+            )
             for ref, term in zip(outs, self.split([values * self._factors(used)]), strict=True):
                 store_unoptimized(ref, term)
             return used, survey
@@ -155,8 +165,7 @@ class _Strip:
             return plgpu.layout_cast(jnp.zeros(self._part, dtype), self._layout)
 
         tally = Tally(*map(zeros, (jnp.float32, jnp.int32, jnp.int32))) if self.tallies else None
-        unknown = plgpu.layout_cast(jnp.zeros(self.strips.lines, jnp.int32), self._line_layout)
-        carry = unknown if exponents is None else exponents, _Survey(zeros(jnp.float32), tally)
+        carry = exponents, _Survey(zeros(jnp.float32), tally)
         used, (largest, tally) = self._stream(step, carry)
         by_line = jax.tree.map(lambda sums: jnp.sum(sums, self.strips.k_axis), tally)
         return used, _Survey(jnp.max(largest, self.strips.k_axis), by_line)
