@@ -17,7 +17,7 @@ from hrm.config import Config
 from hrm.data._directory import peek
 from hrm.model.inference import each_segment, predict
 from hrm.model.segments import Prediction
-from hrm.tasks import _sources
+from hrm.tasks import _files
 from hrm.tasks._text import MAX_BYTES
 
 _CHUNK = 4096  # Puzzles whose logits are held at a time.
@@ -161,7 +161,7 @@ def _read(
         name = "standard input"
         questions = task.read(sys.stdin.buffer.read(MAX_BYTES + 1), name)
     else:
-        name, questions = printable(file), _sources.read_questions(task, file)
+        name, questions = printable(file), list(_files.each_question(task, file))
     config = model.config
     for question in questions:
         unit = f"task {printable(question.puzzle)}, question" if question.puzzle else "line"

@@ -52,7 +52,7 @@ def build(
         if not (chosen.unique_label and inputs + test_inputs):
             cause = "no file is read" if chosen.unique_label else f"the task {name} has no search"
             raise ValueError(f"--check_unique has no effect, because {cause}. Leave it out.")
-        chosen = dataclasses.replace(chosen, label=chosen.unique_label)
+        chosen = dataclasses.replace(chosen, label=chosen.unique_label, confirms=None)
     try:
         contents = chosen.make(request) if chosen.make else _splitting.make(chosen, request)
         groups = _writer.write(out, name, contents, overwrite)

@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hrm.tasks._sources import MAX_REDRAWS, Examples, progress, too_few
+from hrm.tasks._files import progress
+from hrm.tasks._sources import MAX_REDRAWS, Examples, too_few
 from hrm.tasks._task import Generator
 
 ClassOf = Callable[[bytes], bytes]

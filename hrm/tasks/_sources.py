@@ -2,28 +2,22 @@
 
 import collections
 import dataclasses
-import functools
-import itertools
 import random
-from collections.abc import Callable, Container, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Container
+from typing import NamedTuple
 
-from tqdm import tqdm
+import numpy as np
 
-from flyte_jax.internal import printable
-from hrm.tasks._contents import Kind, PathLike
-from hrm.tasks._task import Generator, Question, Task, UnusableError
-from hrm.tasks._text import MAX_BYTES
+from hrm.tasks._contents import Kind
+from hrm.tasks._files import Place, PuzzleFiles, check_length, progress
+from hrm.tasks._task import Generator, Task, UnusableError
 
-T = TypeVar("T")
 Examples = dict[bytes, bytes]  # From an input's tokens to its label's, so none can repeat.
 
 MAX_REDRAWS = 1000
 _MAX_LISTED = 30
 _REPEATED, _IN_TEST_SET = "repeated", "in the test set"
-
-# A bar appears only on a terminal, and only for work that takes a while.
-progress = functools.partial(tqdm, unit=" puzzles", disable=None, delay=1, leave=False)
+_CONFIRMED_AT_ONCE = 2**15
 
 
 def generate(generator: Generator, count: int, seed: int, avoid: Container[bytes]) -> Examples:
@@ -48,47 +42,36 @@ def too_few(generator: Generator, found: int, count: int) -> ValueError:
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class PuzzleFiles:
-    """The puzzles of some files, which are all of one kind, each with its file's printable name."""
-
-    kind: Kind
-    questions: list[tuple[str, Question]]
-
-    @property
-    def name(self) -> str:
-        return " with ".join(dict.fromkeys(name for name, _ in self.questions))
+def as_tokens(kind: Kind, examples: Examples) -> np.ndarray:
+    """Returns the inputs and the labels, (2, examples, seq_len)."""
+    for tokens in (rows := [*examples, *examples.values()]):
+        check_length(kind, tokens)
+    return np.frombuffer(b"".join(rows), np.uint8).reshape(2, len(examples), kind.seq_len)
 
 
-def read_questions(task: Task, path: PathLike) -> list[Question]:
-    """Returns the puzzles of a file, at least one."""
-    name = printable(path)
-    if not task.read:
-        raise ValueError(f"Cannot read {name}: this task has no file format. Use another --task.")
-    try:
-        with open(path, "rb") as stream:
-            return task.read(stream.read(MAX_BYTES + 1), name)
-    except OSError as error:
-        raise ValueError(f"Cannot read {name}: {error.strerror}. Name a file of puzzles.") from None
+class Pool(NamedTuple):
+    """Some `rows` of files. A row's label is its file's answer, unless `labels` has another."""
 
+    files: PuzzleFiles
+    rows: np.ndarray
+    labels: Examples
 
-def read_files(task: Task, paths: Sequence[PathLike]) -> PuzzleFiles:
-    questions: list[tuple[str, Question]] = []
-    for path in paths:
-        questions += zip(itertools.repeat(printable(path)), read_questions(task, path))
-    first_name, first = questions[0]
-    for name, question in questions:
-        if question.kind != first.kind:
-            raise ValueError(
-                f"{name}, line {question.line}: this puzzle is {question.kind.title}, but that of "
-                f"{_line(first_name, first.line, name)} is {first.kind.title}. Give each size a "
-                "dataset of its own."
-            )
-    return PuzzleFiles(first.kind, questions)
+    def tokens(self, chosen: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Returns the inputs and the labels of the `chosen` among its rows, as `as_tokens` does."""
+        files, rows = self.files, self.rows[chosen]
+        tokens = np.empty((2, len(rows), files.kind.seq_len), np.uint8)
+        for source, out in zip((files.inputs, files.answers), tokens, strict=True):
+            source.take(rows, axis=0, out=out, mode="clip")  # The default mode makes a copy.
+        for inputs, out in zip(*tokens, strict=True) if self.labels else ():
+            if (label := self.labels.get(inputs.tobytes())) is not None:
+                check_length(files.kind, label)
+                out[:] = np.frombuffer(label, np.uint8)
+        return tokens
 
-
-def _line(name: str, line: int, current_name: str) -> str:
-    return f"line {line}" if name == current_name else f"line {line} of {name}"
+    def examples(self) -> Examples:
+        return {
+            inputs.tobytes(): label.tobytes() for inputs, label in zip(*self.tokens(), strict=True)
+        }
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -104,29 +87,48 @@ class LeftOut:
         return f"{self.name}, line {self.line}: {self.fault}: {self.detail}"
 
 
-def examples_of(
-    files: PuzzleFiles, label: Callable[[str, Question], T], is_tested: Callable[[bytes], bool]
-) -> tuple[dict[bytes, T], list[LeftOut]]:
-    """Returns `label(file name, puzzle)` of each distinct, usable puzzle, and those left out."""
-    examples: dict[bytes, T] = {}
-    places: dict[bytes, tuple[str, int]] = {}
+def usable(
+    files: PuzzleFiles, task: Task | None, is_tested: Callable[[bytes], bool]
+) -> tuple[Pool, list[LeftOut]]:
+    """Returns each distinct, usable puzzle, and those left out. With no task, none is labelled."""
+    is_kept = _are_plainly_usable(files, task, is_tested)
+    labels: Examples = {}
+    places: dict[bytes, Place] = {}
     left_out = []
-    for name, question in progress(files.questions, desc="Checking"):
-        inputs = question.inputs
+    for row in progress(np.flatnonzero(~is_kept).tolist(), desc="Checking"):
+        question, place = files.question(row), files.place(row)
         try:
-            if is_tested(inputs):
+            if is_tested(question.inputs):
                 raise UnusableError(_IN_TEST_SET, "it is kept there only")
-            if inputs in places:
-                raise UnusableError(
-                    _REPEATED, f"it is the puzzle of {_line(*places[inputs], name)}"
-                )
-            examples[inputs], places[inputs] = label(name, question), (name, question.line)
+            if first := places.get(question.inputs):
+                raise UnusableError(_REPEATED, f"it is the puzzle of {first.seen_from(place.name)}")
+            if task:
+                labels[question.inputs] = task.label(question)
+            is_kept[row], places[question.inputs] = True, place
         except UnusableError as error:
-            left_out.append(LeftOut(name, question.line, error.fault, error.detail))
-    if not examples:
+            left_out.append(LeftOut(*place, error.fault, error.detail))
+    if not is_kept.any():
         head = f"{files.name} has no puzzle to use: {tally(left_out)}. Correct it, or name another."
         raise ValueError("\n".join([head, *listing(left_out)]))
-    return examples, left_out
+    return Pool(files, np.flatnonzero(is_kept), labels), left_out
+
+
+def _are_plainly_usable(
+    files: PuzzleFiles, task: Task | None, is_tested: Callable[[bytes], bool]
+) -> np.ndarray:
+    """Finds, in bulk, the puzzles that stand once, are not tested, and come with their label."""
+    if task and not task.confirms:
+        return np.zeros(len(files), bool)
+    hashes = np.fromiter((hash(row.tobytes()) for row in files.inputs), np.int64, len(files))
+    ordered = np.sort(hashes)
+    are_plain = ~np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])
+    are_plain &= np.fromiter((not is_tested(row.tobytes()) for row in files.inputs), bool)
+    if task and task.confirms:
+        for start in range(0, len(files), _CONFIRMED_AT_ONCE):
+            rows = slice(start, start + _CONFIRMED_AT_ONCE)
+            are_plain[rows] &= files.is_answered[rows]
+            are_plain[rows] &= task.confirms(files.inputs[rows], files.answers[rows])
+    return are_plain
 
 
 def tally(left_out: list[LeftOut]) -> str:

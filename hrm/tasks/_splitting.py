@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hrm.tasks import _classes, _sources
+from hrm.tasks import _classes, _files, _sources
 from hrm.tasks._contents import LEFT_OUT, Arrays, BuildOptions, Contents, Kind
-from hrm.tasks._sources import Examples, LeftOut, PuzzleFiles
-from hrm.tasks._task import Question, Task, UnusableError
+from hrm.tasks._files import PuzzleFiles
+from hrm.tasks._sources import Examples, LeftOut, as_tokens
+from hrm.tasks._task import Task, UnusableError
 
 _DEFAULT_GENERATED = 1000
 _MAX_GENERATED = 1_000_000
@@ -17,7 +18,7 @@ _MAX_TOKENS = 2**30
 
 
 class _Splits(NamedTuple):
-    examples: dict[str, Examples]
+    tokens: dict[str, np.ndarray]  # Inputs and labels, (2, examples, seq_len).
     rng: np.random.Generator  # As the split left it. The stored copies are drawn from it.
     left_out: list[LeftOut]
     unchecked: int = 0
@@ -27,7 +28,7 @@ class _Splits(NamedTuple):
 def make(task: Task, request: BuildOptions) -> Contents:
     """Reads or generates the puzzles that `request` names, and divides them between the splits."""
     file, test_file = (
-        _sources.read_files(task, paths) if paths else None
+        _files.read_files(task, paths) if paths else None
         for paths in (request.inputs, request.test_inputs)
     )
     kind = file.kind if file else task.generators[str(request.generate)].kind
@@ -36,7 +37,7 @@ def make(task: Task, request: BuildOptions) -> Contents:
             f"{test_file.name} holds {test_file.kind.title}, but the dataset is of {kind.title}. "
             "Test on the same kind of puzzle."
         )
-    puzzles = request.count or (len(file.questions) if file else _DEFAULT_GENERATED)
+    puzzles = request.count or (len(file) if file else _DEFAULT_GENERATED)
     _check_volume(task, kind, puzzles, request.augment)
 
     test, left_out = _labelled(task, test_file, lambda _: False) if test_file else ({}, [])
@@ -46,12 +47,12 @@ def make(task: Task, request: BuildOptions) -> Contents:
         splits = _split_some(task, file, request, test) or _split_all(task, file, request, test)
     else:
         splits = _split_generated(task, request, puzzles, test)
-    splits.examples["test"] |= test
-    held_out = splits.examples["valid"] | splits.examples["test"]
+    tokens = splits.tokens | ({"test": as_tokens(kind, test)} if test else {})
+    held_out = {row.tobytes() for name in ("valid", "test") for row in tokens[name][0]}
     arrays = {
-        name: _arrays(task, kind, part, request.augment * (name == "train"), held_out, splits.rng)
-        for name, part in splits.examples.items()
-        if part
+        name: _arrays(task, part, request.augment * (name == "train"), held_out, splits.rng)
+        for name, part in tokens.items()
+        if part.size
     }
     left_out = splits.left_out + left_out
     notes = list(_notes(request, splits, left_out))
@@ -61,7 +62,12 @@ def make(task: Task, request: BuildOptions) -> Contents:
 def _labelled(
     task: Task, files: PuzzleFiles, is_tested: Callable[[bytes], bool]
 ) -> tuple[Examples, list[LeftOut]]:
-    return _sources.examples_of(files, lambda _, question: task.label(question), is_tested)
+    pool, left_out = _sources.usable(files, task, is_tested)
+    return pool.examples(), left_out
+
+
+def _each_as_tokens(kind: Kind, splits: dict[str, Examples]) -> dict[str, np.ndarray]:
+    return {name: as_tokens(kind, examples) for name, examples in splits.items()}
 
 
 def _check_volume(task: Task, kind: Kind, puzzles: int, augment: int) -> None:
@@ -87,16 +93,20 @@ def _split_generated(task: Task, request: BuildOptions, train: int, test: Exampl
     generator = task.generators[str(request.generate)]
     if class_of := task.symmetry_classes.get(generator.kind):
         examples = _classes.generate(generator, class_of, sizes, request.seed, test)
-        return _Splits(examples, np.random.default_rng(request.seed), [])
-    return _split(_sources.generate(generator, total, request.seed, test), sizes, request.seed, [])
+        return _Splits(
+            _each_as_tokens(generator.kind, examples), np.random.default_rng(request.seed), []
+        )
+    tokens = as_tokens(generator.kind, _sources.generate(generator, total, request.seed, test))
+    rng = np.random.default_rng(request.seed)
+    return _Splits(_divide(lambda rows: tokens[:, rows], rng.permutation(total), sizes), rng, [])
 
 
 def _split_all(task: Task, file: PuzzleFiles, request: BuildOptions, test: Examples) -> _Splits:
     """Checks every puzzle of a file, and splits the usable ones."""
-    pool, left_out = _labelled(task, file, test.__contains__)
-    sizes = split_sizes(len(pool), request)
-    check_enough(len(pool), sizes)
-    return _split(pool, sizes, request.seed, left_out)
+    pool, left_out = _sources.usable(file, task, test.__contains__)
+    sizes, rng = split_sizes(len(pool.rows), request), np.random.default_rng(request.seed)
+    check_enough(len(pool.rows), sizes)
+    return _Splits(_divide(pool.tokens, rng.permutation(len(pool.rows)), sizes), rng, left_out)
 
 
 def _split_by_class(
@@ -114,7 +124,9 @@ def _split_by_class(
             f"Only {found:,} puzzles of the input are not symmetric forms of held-out ones. Lower "
             "--count, --valid_count or --test_count."
         )
-    return _Splits(examples, rng, left_out, symmetric=sizes["train"] - found)
+    return _Splits(
+        _each_as_tokens(file.kind, examples), rng, left_out, symmetric=sizes["train"] - found
+    )
 
 
 def check_enough(puzzles: int, sizes: dict[str, int]) -> None:
@@ -136,29 +148,25 @@ def _split_some(
     """
     if request.count is None:
         return None
-    pool, left_out = _sources.examples_of(file, _with_name, test.__contains__)
-    questions, sizes = list(pool.values()), split_sizes(len(pool), request)
-    if (needed := sum(sizes.values())) >= len(questions):
+    pool, left_out = _sources.usable(file, None, test.__contains__)
+    sizes, rng = split_sizes(len(pool.rows), request), np.random.default_rng(request.seed)
+    if (needed := sum(sizes.values())) >= len(pool.rows):
         return None
-    rng = np.random.default_rng(request.seed)
-    order = map(int, rng.permutation(len(questions)))
+    order = iter(rng.permutation(len(pool.rows)))
 
-    def usable() -> Iterator[tuple[int, bytes, bytes]]:
+    def usable() -> Iterator[int]:
         for index in order:
-            name, question = questions[index]
+            question = file.question(row := int(pool.rows[index]))
             try:
-                yield index, question.inputs, task.label(question)
+                pool.labels[question.inputs] = task.label(question)
+                yield int(index)
             except UnusableError as error:
-                left_out.append(LeftOut(name, question.line, error.fault, error.detail))
+                left_out.append(LeftOut(*file.place(row), error.fault, error.detail))
 
-    drawn = list(_sources.progress(itertools.islice(usable(), needed), "Checking", needed))
+    drawn = np.array(list(_files.progress(itertools.islice(usable(), needed), "Checking", needed)))
     if len(drawn) < needed:
         return None
-    return _Splits(_divide(iter(drawn), sizes), rng, sorted(left_out), sum(1 for _ in order))
-
-
-def _with_name(name: str, question: Question) -> tuple[str, Question]:
-    return name, question
+    return _Splits(_divide(pool.tokens, drawn, sizes), rng, sorted(left_out), sum(1 for _ in order))
 
 
 def _held_out_sizes(puzzles: int, request: BuildOptions) -> dict[str, int]:
@@ -175,44 +183,29 @@ def split_sizes(puzzles: int, request: BuildOptions) -> dict[str, int]:
     return {**sizes, "train": request.count or max(1, puzzles - sum(sizes.values()))}
 
 
-def _split(pool: Examples, sizes: dict[str, int], seed: int, left_out: list[LeftOut]) -> _Splits:
-    rng, examples = np.random.default_rng(seed), list(pool.items())
-    drawn = ((index, *examples[index]) for index in map(int, rng.permutation(len(examples))))
-    return _Splits(_divide(drawn, sizes), rng, left_out)
-
-
 def _divide(
-    drawn: Iterator[tuple[int, bytes, bytes]], sizes: dict[str, int]
-) -> dict[str, Examples]:
-    """Fills each split in turn with (position, input, label) triples, and sorts it by position.
+    tokens_of: Callable[[np.ndarray], np.ndarray], drawn: np.ndarray, sizes: dict[str, int]
+) -> dict[str, np.ndarray]:
+    """Fills each split in turn with the positions that are `drawn`, and sorts it by position.
 
     Training comes last in `sizes`, so a smaller training set leaves the others as they were.
     """
-    return {
-        split: {inputs: label for _, inputs, label in sorted(itertools.islice(drawn, size))}
-        for split, size in sizes.items()
-    }
+    parts = np.split(drawn, np.cumsum(list(sizes.values())))
+    return {split: tokens_of(np.sort(part)) for split, part in zip(sizes, parts, strict=False)}
 
 
 def _arrays(
     task: Task,
-    kind: Kind,
-    examples: Examples,
+    original: np.ndarray,
     copies: int,
     held_out: Container[bytes],
     rng: np.random.Generator,
 ) -> Arrays:
     """Returns a group for each example: the example itself, and then its symmetric copies."""
-    rows = [*examples, *examples.values()]
-    if (lengths := set(map(len, rows))) != {kind.seq_len}:
-        raise ValueError(
-            f"{kind.title} have {kind.seq_len} tokens, but the task made some of "
-            f"{max(lengths - {kind.seq_len})}. Correct the task."
-        )
-    original = np.frombuffer(b"".join(rows), np.uint8).reshape(2, len(examples), kind.seq_len)
+    _, examples, seq_len = original.shape
     # All is allocated first, so that a lack of memory shows before the work.
-    tokens = np.repeat(original[:, :, None], 1 + copies, axis=2)
-    offsets = np.arange(len(examples) * (1 + copies) + 1, dtype=np.int32)
+    tokens = np.repeat(original[:, :, None], 1 + copies, axis=2) if copies else original
+    offsets = np.arange(examples * (1 + copies) + 1, dtype=np.int32)
     identifiers = np.zeros(len(offsets) - 1, np.int32)
     for number in range(1, 1 + copies):
         assert task.copy
@@ -220,7 +213,7 @@ def _arrays(
         # A symmetry can turn a training puzzle into a held-out one. The original then stands in.
         unseen = np.array([row.tobytes() not in held_out for row in changed[0].astype(np.uint8)])
         tokens[:, unseen, number] = changed[:, unseen]
-    inputs, labels = tokens.reshape(2, -1, kind.seq_len)
+    inputs, labels = tokens.reshape(2, -1, seq_len)
     return Arrays(inputs, labels, offsets, offsets[:: 1 + copies], identifiers)
 
 

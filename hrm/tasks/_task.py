@@ -7,7 +7,7 @@ is padding, and a label of 0 is not scored.
 import dataclasses
 import random
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import jax
 import numpy as np
@@ -103,8 +103,12 @@ class Task:
     Attributes:
       read: From a file's bytes and its name to its puzzles, at least one. A mistake in the file is
         a ValueError that names the file and the line.
+      stream: As `read`, but from a seekable binary file to its puzzles one by one. `data` prefers
+        it, and so takes files that are larger than memory.
       label: From a puzzle of a file to its checked label, or an `UnusableError`. The default takes
         the file's answer as it is.
+      confirms: From inputs and a file's answers, (puzzles, seq_len), to which answers `label` would
+        return as they are. It is a quicker way for many puzzles.
       unique_label: As `label`, but it also searches for a second answer, which makes the puzzle
         unusable. `data --check_unique` calls it in place of `label`.
       generators: The values of `data --generate`.
@@ -142,7 +146,9 @@ class Task:
     """
 
     read: Callable[[bytes, str], list[Question]] | None = None
+    stream: Callable[[BinaryIO, str], Iterable[Question]] | None = None
     label: Callable[[Question], bytes] = _given_answer
+    confirms: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
     unique_label: Callable[[Question], bytes] | None = None
     generators: Mapping[str, Generator] = dataclasses.field(default_factory=dict)
     make: Callable[[BuildOptions], Contents] | None = None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hrm.tasks._contents import BLANK, Arrays, BuildOptions, Contents
-from hrm.tasks._sources import progress
+from hrm.tasks._files import progress
 from hrm.tasks.arc import canvas, splitting, variants
 from hrm.tasks.arc.reader import ArcTask, Pair
 from hrm.tasks.arc.splitting import Division

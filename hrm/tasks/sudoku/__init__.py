@@ -1,6 +1,7 @@
 """Sudoku of 9x9 and 4x4 cells. A blank is the token 1, and the digit k is the token k + 1."""
 
 import functools
+import math
 import random
 
 import numpy as np
@@ -9,34 +10,42 @@ from hrm.tasks._contents import Kind
 from hrm.tasks._task import Generator, Question, Task, UnusableError, Verdict
 from hrm.tasks.sudoku import grids, solver, symmetries, units
 from hrm.tasks.sudoku.generator import random_sudoku
-from hrm.tasks.sudoku.reader import read_sudoku
+from hrm.tasks.sudoku.reader import each_sudoku, read_sudoku
 from hrm.tasks.sudoku.symmetries import augment_sudoku, augment_sudoku_on_host
 
 _KINDS = {side: Kind(f"{side}x{side} Sudoku", side * side, side + 2) for side in (4, 9)}
+_TOKENS = bytes.maketrans(bytes(range(10)), bytes(range(1, 11)))
 
 
 def _tokens(grid: grids.Grid) -> bytes:
-    return bytes([digit + 1 for digit in grid])
+    return bytes(grid).translate(_TOKENS)
 
 
 def _digits(tokens: bytes) -> grids.Grid:
     return tuple(grids.decode_sudoku(list(tokens)).tolist())
 
 
-def _read(data: bytes, name: str) -> list[Question]:
-    return [
-        Question(p.line, _KINDS[p.side], _tokens(p.clues), _tokens(p.solution or ()) or None)
-        for p in read_sudoku(data, name)
-    ]
+def _question(puzzle: grids.Puzzle) -> Question:
+    answer = _tokens(puzzle.solution or ()) or None
+    return Question(puzzle.line, _KINDS[puzzle.side], _tokens(puzzle.clues), answer)
+
+
+def _confirms(inputs: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """Returns which answers fit the rules and the clues, of puzzles that could have only one."""
+    cells, is_clue = inputs.shape[1], inputs >= grids.FIRST_DIGIT
+    clues, marks = is_clue.sum(1), np.uint16(1) << answers.astype(np.uint16)
+    every_digit = (2 ** math.isqrt(cells) - 1) << grids.FIRST_DIGIT
+    obeys = np.bitwise_or.reduce(marks.T[grids.units(cells)], axis=1) == every_digit
+    keeps = (inputs == answers) | ~is_clue
+    return obeys.all(0) & keeps.all(1) & (grids.MIN_CLUES[cells] <= clues) & (clues < cells)
 
 
 def _label(question: Question) -> bytes:
     """Returns the file's solution if that fits the rules and the clues, and else searches."""
-    cells = len(question.inputs)
-    clues = cells - question.inputs.count(grids.FIRST_DIGIT - 1)
-    is_puzzle = grids.MIN_CLUES[cells] <= clues < cells
-    if is_puzzle and question.answer and _score(question.inputs, question.answer).solved:
-        return question.answer
+    if answer := question.answer:
+        pair = np.frombuffer(question.inputs + answer, np.uint8).reshape(2, 1, -1)
+        if _confirms(*pair).all():
+            return answer
     return _unique_label(question)
 
 
@@ -87,7 +96,9 @@ def _score(inputs: bytes, answer: bytes) -> Verdict:
 
 
 TASK = Task(
-    read=_read,
+    read=lambda data, name: list(map(_question, read_sudoku(data, name))),
+    stream=lambda file, name: map(_question, each_sudoku(file, name)),
+    confirms=_confirms,
     label=_label,
     unique_label=_unique_label,
     generators={

@@ -17,6 +17,12 @@ MARK_BLANKS = "Mark each blank with . or 0"
 
 _CELLS = "123456789" + BLANKS
 _OR_SKIP = "or start the line with # and a space to skip it."
+# A source, a puzzle, its solution and a rating. The rest of this module would read it the same way,
+# but Sudoku-Extreme has millions.
+_BENCHMARK_ROW = re.compile(
+    r"(?:\w{1,11},|[a-wyz]{7}[\w+]{0,26},)?([.0-9]{81}),([1-9]{81})(?:,\d{1,8})?"
+)
+_DIGITS = bytes.maketrans(b".0123456789", bytes([0, *range(10)]))
 _FIELD = re.compile(r"[^\s,;:|=\"'`‘’“”()\[\]{}]+")
 _DECORATION = re.compile(r"[\s,;:|!/+\"'`‘’“”()\[\]{}\u2500-\u257f]")
 _RULE = re.compile(r"[-=_*.~\s,;:|+'\"\u2500-\u257f]*")
@@ -56,6 +62,8 @@ class Cells(NamedTuple):
 
 def parse_line(line: str) -> Record | Cells | None:
     """Returns None for a comment, title, header or rule."""
+    if row := _BENCHMARK_ROW.fullmatch(line):
+        return Record(*(tuple(grid.encode().translate(_DIGITS)) for grid in row.groups()))
     line = _SPACED.sub(lambda number: "".join(number[0].split()), _without_comment(line))
     if len(line) == 81 and re.fullmatch("[1-9 ]+", line) and line.count(" ") <= 81 - MIN_CLUES[81]:
         return Record(_grid(line.replace(" ", ".")))

@@ -1,45 +1,60 @@
 """Reads Sudoku files as people save them: puts lines together into puzzles."""
 
 import dataclasses
+import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
 from flyte_jax.internal import printable
-from hrm.tasks._text import describe_start, read_lines
+from hrm.tasks._text import MAX_BYTES, describe_start, each_line
 from hrm.tasks.sudoku import rows
 from hrm.tasks.sudoku.grids import Puzzle
 from hrm.tasks.sudoku.lines import VALUES, Cells, LineError, Record, parse_line
 from hrm.tasks.sudoku.rows import RowError
 
+_MAX_BYTES = 2**30
+
 
 def read_sudoku(text: bytes, name: str) -> list[Puzzle]:
     """Returns the puzzles of a file, at least one. Errors are ValueErrors that cite `name`."""
-    name = printable(name)
-    puzzles: list[Puzzle] = []
+    return list(each_sudoku(io.BytesIO(text), name, MAX_BYTES))
+
+
+def each_sudoku(stream: BinaryIO, name: str, max_bytes: int = _MAX_BYTES) -> Iterator[Puzzle]:
+    """Yields what `read_sudoku` returns, from a seekable file that need not fit in memory."""
+    name, start = printable(name), stream.read(64)
+    last: Puzzle | None = None
     try:
-        for puzzle in _puzzles(read_lines(text, name)):
-            if puzzles and _answers(puzzle, puzzles[-1]):
-                puzzles[-1] = dataclasses.replace(puzzles[-1], solution=puzzle.clues)
-            else:
-                puzzles.append(puzzle)
+        for puzzle in _puzzles(each_line(stream, name, max_bytes)):
+            if last and _answers(puzzle, last):
+                last = dataclasses.replace(last, solution=puzzle.clues)
+                continue
+            if last:
+                yield last
+            last = puzzle
     except RowError as error:
         raise ValueError(f"{name}, line {error.args[0]}: {error.args[1]}") from None
-    if not puzzles:
+    if not last:
         raise ValueError(
             f"{name} holds no Sudoku. Write each as a line of 81 or 16 cells, or as 9 or 4 rows, "
-            f"with . or 0 for a blank. {describe_start(text)}"
+            f"with . or 0 for a blank. {describe_start(start)}"
         )
-    return puzzles
+    yield last
 
 
-def _puzzles(lines: list[str]) -> Iterator[Puzzle]:
+def _puzzles(lines: Iterable[str]) -> Iterator[Puzzle]:
     for _, group in itertools.groupby(_parsed(lines), lambda item: type(item[1])):
-        items = list(group)
-        yield from (Puzzle(line, *x) for line, x in items if isinstance(x, Record))
-        yield from rows.grids(_without_rules([(n, x) for n, x in items if isinstance(x, Cells)]))
+        cells = []
+        for line, item in group:
+            if isinstance(item, Record):
+                yield Puzzle(line, *item)
+            else:
+                cells.append((line, item))
+        yield from rows.grids(_without_rules(cells))
 
 
-def _parsed(lines: list[str]) -> Iterator[tuple[int, Record | Cells]]:
+def _parsed(lines: Iterable[str]) -> Iterator[tuple[int, Record | Cells]]:
     for number, line in enumerate(lines, 1):
         try:
             if item := parse_line(line):

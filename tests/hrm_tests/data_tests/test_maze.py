@@ -98,7 +98,7 @@ def test_walls_make_a_rectangle_square(rows, square):
         (f"x,{''.join(ROWS)},,1\n{HEADER}", "line 1: it stands above the header"),
         ("SG" + "#" * 63, "1 by 65, and the limit is 64"),
         ("question\n" + "SG".ljust(65**2), "65 cells a side"),
-        ("\n" * 4_000_001, "over the limit"),
+        ("\n" * 5_000_001, "over the limit"),
     ],
     ids=lambda value: value[-24:],
 )
