@@ -94,6 +94,11 @@ class Config:
     remat: bool = setting(
         "If this is set, the gradient recomputes each pass through a level, to save memory.", False
     )
+    local_mixing: bool = setting(
+        "If this is set, the tokens are a square grid: a 3 × 3 convolution precedes each MLP, and "
+        "RoPE has two dimensions.",
+        False,
+    )
 
     def __post_init__(self) -> None:
         check_integers(self, "seq_len", "vocab_size", "num_puzzle_identifiers", least=1)
@@ -108,9 +113,8 @@ class Config:
         check_choices(self, "forward_dtype", among=_DTYPES)
         check_choices(self, "H_dtype", "L_dtype", among=(*_DTYPES, None))
         check_choices(self, "cudnn_attention", "mlp_t", "no_ACT_continue", among=(True, False))
-        check_choices(
-            self, "qk_norm", "normed_mlp", "answer_feedback", "remat", among=(True, False)
-        )
+        check_choices(self, "qk_norm", "normed_mlp", "answer_feedback", among=(True, False))
+        check_choices(self, "remat", "local_mixing", among=(True, False))
         if not (isinstance(self.architecture, str) and self.architecture.isidentifier()):
             raise ValueError(f"Got architecture={self.architecture!r}. Use a name such as 'hrm'.")
         if not isinstance(self.position_tables, str):
@@ -124,6 +128,14 @@ class Config:
             raise ValueError(f"{sizes} Use a number of heads that divides the width.")
         if self.pos_encodings == "rope" and self.head_size % 2:
             raise ValueError(f"{sizes} RoPE turns pairs of features: give each head an even width.")
+        if self.local_mixing and self.pos_encodings == "rope" and self.head_size % 4:
+            raise ValueError(
+                f"{sizes} For RoPE on a grid, give each head a multiple of 4 features."
+            )
+        if self.local_mixing and self.grid_side**2 != self.seq_len:
+            raise ValueError(
+                f"Got local_mixing=True, but {self.seq_len} tokens are no square. Turn it off."
+            )
         if self.mlp_t and self.qk_norm:
             raise ValueError(
                 "Got mlp_t=True and qk_norm=True, but a mixer has no queries. Use one."
@@ -162,6 +174,11 @@ class Config:
     def mixer_size(self) -> int | None:
         """The width inside the MLP over the positions, if there is one."""
         return self._mlp_width(self.positions) if self.mlp_t else None
+
+    @property
+    def grid_side(self) -> int:
+        """The side of the square that the tokens make, for `local_mixing`."""
+        return math.isqrt(self.seq_len)
 
     @property
     def prefix_len(self) -> int:

@@ -22,6 +22,7 @@ CONFIG = {
     "answer_feedback": False,
     "halt_loss_weight": 0.5,
     "remat": False,
+    "local_mixing": False,
 }
 RECIPE = {
     "extra_clues": 0.0,

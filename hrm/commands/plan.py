@@ -24,7 +24,8 @@ def run(args: argparse.Namespace) -> None:
     preset, kind = PRESETS[args.preset], tasks.find("sudoku").generators["sudoku9"].kind
     sizes = {"seq_len": kind.seq_len, "vocab_size": kind.vocab_size}
     if args.data:
-        sizes = sizes_of(peek(args.data).description)
+        description = peek(args.data).description
+        sizes, preset = sizes_of(description), preset.for_task(description.task)
     overrides = options.given(args, fields.names(Config))
     config = Config(**{**preset.config, **sizes, **overrides})
     recipe = Recipe(**{"steps": 1, **preset.recipe, **options.given(args, ["batch_size"])})

@@ -78,7 +78,8 @@ def _check_preset(args: argparse.Namespace, saved: Checkpoint) -> None:
 
 
 def _from_preset(args: argparse.Namespace, training: data.Dataset, init: Path | None) -> _Start:
-    preset, task = PRESETS[args.preset], training.description.task
+    task = training.description.task
+    preset = PRESETS[args.preset].for_task(task)
     if init:
         source = checkpoint.read_header(checkpoint.locate(init)[0])
         preset = preset._replace(config=vars(source.config))

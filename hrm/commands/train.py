@@ -68,8 +68,9 @@ def run(args: argparse.Namespace) -> None:
     else:
         print(f"{printable(folder)} has no valid split, so a sample of train chooses the best.")
         validation = training
+    preset = PRESETS.get(chosen.preset or "", PRESETS[args.preset])
     settings: dict[str, Any] = {
-        "validate_every": PRESETS.get(chosen.preset or "", PRESETS[args.preset]).validate_every,
+        "validate_every": preset.for_task(training.description.task).validate_every,
         "init": chosen.init,
         "preset": chosen.preset,
         **options.given(args, _JOB_FIELDS),

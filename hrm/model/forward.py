@@ -28,6 +28,7 @@ def workload(config: Config, batch_size: int) -> Workload:
         narrow_levels=tuple(name for name in get_args(Level) if config.dtype(name) == jnp.bfloat16),
         normed_mlp=config.normed_mlp,
         mixer_intermediate=config.mixer_size,
+        local_mixing=config.local_mixing,
     )
 
 

@@ -29,24 +29,39 @@ def stack(blocks: Params, config: Config, kernels: LayerKernels, h: jax.Array) -
 def _attention_block(
     params: Params, config: Config, kernels: LayerKernels, h: ResidualStream
 ) -> ResidualStream:
-    theta, eps = config.rope_theta if config.pos_encodings == "rope" else None, config.rms_norm_eps
+    eps = config.rms_norm_eps
     qk_eps = eps if config.qk_norm else None
     qkv = transformer.project(kernels, h.branch, _StoredWeight(params["self_attn"]["qkv_proj"]))
     mixed = transformer.attend(
-        kernels, qkv, config.num_heads, theta, config.cudnn_attention, qk_eps
+        kernels, qkv, config.num_heads, _rotary(config), config.cudnn_attention, qk_eps
     )
     weights = _StoredWeight(params["self_attn"]["o_proj"]), *_mlp_weights(params["mlp"])
-    return transformer.project_and_mlp(kernels, mixed, h.skip, weights, eps, config.normed_mlp)
+    if not config.local_mixing:
+        return transformer.project_and_mlp(kernels, mixed, h.skip, weights, eps, config.normed_mlp)
+    h = transformer.project_and_norm(kernels, mixed, weights[0], h.skip, eps)
+    return _mlp(params, config, kernels, h)
 
 
 def _mixer_block(
     params: Params, config: Config, kernels: LayerKernels, h: ResidualStream
 ) -> ResidualStream:
-    eps = config.rms_norm_eps
-    h = transformer.mix_and_norm(kernels, h, *_mlp_weights(params["mlp_t"]), eps)
-    return transformer.mlp_and_norm(
-        kernels, h, *_mlp_weights(params["mlp"]), eps, config.normed_mlp
-    )
+    h = transformer.mix_and_norm(kernels, h, *_mlp_weights(params["mlp_t"]), config.rms_norm_eps)
+    return _mlp(params, config, kernels, h)
+
+
+def _mlp(
+    params: Params, config: Config, kernels: LayerKernels, h: ResidualStream
+) -> ResidualStream:
+    if config.local_mixing:
+        taps = params["local"]["taps"].astype(h.branch.dtype)
+        h = h._replace(branch=transformer.mix_locally(h.branch, taps, config.grid_side))
+    weights = _mlp_weights(params["mlp"])
+    return transformer.mlp_and_norm(kernels, h, *weights, config.rms_norm_eps, config.normed_mlp)
+
+
+def _rotary(config: Config) -> transformer.Rotary | None:
+    grid = (config.grid_side, config.prefix_len) if config.local_mixing else ()
+    return transformer.Rotary(config.rope_theta, *grid) if config.pos_encodings == "rope" else None
 
 
 def _mlp_weights(params: Params) -> tuple["_StoredWeight", "_StoredWeight"]:

@@ -14,6 +14,7 @@ from hrm.config import Config, Level
 from hrm.model import layers
 from hrm.model.architecture import Parameter, Params
 from hrm.tiers.memory import Plan
+from pallas_kernels.transformer import TAPS
 
 State = TypeVar("State")
 
@@ -27,10 +28,11 @@ def parameters(config: Config, level: Level, blocks: int) -> dict[str, Parameter
     }
     block = _mlp("mlp_t", config.positions, config.mixer_size) if config.mixer_size else attention
     block |= _mlp("mlp", width, config.intermediate_size)
+    block = {f"{name}.weight": matrix for name, matrix in block.items()}
+    if config.local_mixing:
+        block["local.taps"] = Parameter((TAPS, width), std=TAPS**-0.5)
     return {
-        f"{level}_level.layers.{i}.{name}.weight": matrix
-        for i in range(blocks)
-        for name, matrix in block.items()
+        f"{level}_level.layers.{i}.{name}": x for i in range(blocks) for name, x in block.items()
     }
 
 

@@ -86,6 +86,10 @@ class MemoryTierManager:
             gates = 0 if fusion.covers("swiglu") else blocks
             manager, norm = manager._place(f"{level}.norm", tier, ops["norm"], state, norms)
             manager, gate = manager._place(f"{level}.swiglu", tier, ops["swiglu"], inner, gates)
+            if workload.local_mixing:  # XLA reads each cell's neighbours from HBM, through L2.
+                manager, _ = manager.alloc_dram(
+                    f"{level}.local", 2 * state * dtype.itemsize, blocks
+                )
             levels.append(LevelPlan(norm, gate, implementation, fusion))
 
         handover = None

@@ -25,6 +25,7 @@ class Workload(NamedTuple):
       normed_mlp: Whether the MLP norms its hidden layer.
       mixer_intermediate: The width of the token mixer's SwiGLU, if the blocks have one in place of
         attention. It needs `positions`.
+      local_mixing: Whether a convolution stands ahead of each MLP.
     """
 
     rows: int
@@ -39,11 +40,12 @@ class Workload(NamedTuple):
     narrow_levels: tuple[str, ...] = ()
     normed_mlp: bool = False
     mixer_intermediate: int | None = None
+    local_mixing: bool = False
 
     @property
     def layer(self) -> LayerShape:
         sizes = self.rows, self.hidden, self.intermediate, self.positions, self.heads
-        return LayerShape(*sizes, self.normed_mlp, self.mixer_intermediate)
+        return LayerShape(*sizes, self.normed_mlp, self.mixer_intermediate, self.local_mixing)
 
     def is_bfloat16(self, level: str) -> bool:
         return jnp.dtype(self.dtype) == jnp.bfloat16 or level in self.narrow_levels

@@ -1,6 +1,7 @@
 """Models and recipes that are known to learn."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from hrm import tasks
@@ -13,6 +14,10 @@ class Preset(NamedTuple):
     recipe: Mapping[str, Any]
     validate_every: int
     epochs: int | None = None  # In place of the recipe's steps.
+    by_task: Mapping[str, "Preset"] = MappingProxyType({})  # For tasks with settings of their own.
+
+    def for_task(self, task: str | None) -> "Preset":
+        return self.by_task.get(task or "", self)
 
     def config_for(self, task: str | None) -> dict[str, Any]:
         """Returns the config's fields. Position tables are the task's own, or else RoPE."""
@@ -34,6 +39,64 @@ class Preset(NamedTuple):
 # What the published Tiny Recursive Models share.
 _TRM = {"architecture": "trm", "H_layers": 0, "L_layers": 2, "H_cycles": 3, "puzzle_emb_len": 16}
 _TRM_AVERAGE = {"average_decay": 0.999, "average_warmup": False}
+
+# docs/reference/reasoners.md credits its parts.
+_QUICK = Preset(
+    config={
+        "architecture": "trm",
+        "hidden_size": 256,
+        "puzzle_emb_ndim": 256,
+        "num_heads": 4,
+        "H_layers": 0,
+        "L_layers": 2,
+        "H_cycles": 3,
+        "L_cycles": 4,
+        "pos_encodings": "none",
+        "position_tables": "sudoku",
+        "qk_norm": True,
+        "normed_mlp": True,
+        "answer_feedback": True,
+        "halt_max_steps": 32,
+        "halt_loss_weight": 0.05,
+        "loss_type": "softmax_cross_entropy",
+    },
+    recipe={
+        "steps": 12_000,
+        "batch_size": 204,  # Its rows are then just under 128 for each of 132 cores.
+        "lr": 1e-3,
+        "weight_decay": 0.1,
+        "muon_lr": 0.01,
+        "puzzle_emb_lr": 3e-4,
+        "puzzle_emb_weight_decay": 0.1,
+        "lr_warmup_steps": 100,
+        "lr_min_ratio": 0.0,
+        "average_decay": 0.998,
+        "clip_norm": 1.0,
+        "auxiliary_loss": 0.3,
+        "feedback_noise": 0.15,
+    },
+    validate_every=2000,
+)
+_QUICK_MAZE = Preset(
+    config={
+        **_QUICK.config,
+        "hidden_size": 128,
+        "puzzle_emb_ndim": 0,
+        "num_heads": 2,
+        "expansion": 3.0,
+        "H_cycles": 1,
+        "L_cycles": 6,
+        "local_mixing": True,
+        "pos_encodings": "rope",
+        "rope_theta": 60.0,
+        "position_tables": "",
+        "normed_mlp": False,
+        "answer_feedback": False,
+        "halt_max_steps": 8,
+    },
+    recipe={**_QUICK.recipe, "steps": 8000, "batch_size": 32, "feedback_noise": 0.0},
+    validate_every=2000,
+)
 
 DEFAULT = "small"
 PRESETS = {
@@ -88,43 +151,8 @@ PRESETS = {
         },
         validate_every=3000,
     ),
-    # For 9×9 Sudoku in a minute on one H100 or H200. docs/reference/reasoners.md credits its parts.
-    "quick": Preset(
-        config={
-            "architecture": "trm",
-            "hidden_size": 256,
-            "puzzle_emb_ndim": 256,
-            "num_heads": 4,
-            "H_layers": 0,
-            "L_layers": 2,
-            "H_cycles": 3,
-            "L_cycles": 4,
-            "pos_encodings": "none",
-            "position_tables": "sudoku",
-            "qk_norm": True,
-            "normed_mlp": True,
-            "answer_feedback": True,
-            "halt_max_steps": 32,
-            "halt_loss_weight": 0.05,
-            "loss_type": "softmax_cross_entropy",
-        },
-        recipe={
-            "steps": 12_000,
-            "batch_size": 204,  # Its rows are then just under 128 for each of 132 cores.
-            "lr": 1e-3,
-            "weight_decay": 0.1,
-            "muon_lr": 0.01,
-            "puzzle_emb_lr": 3e-4,
-            "puzzle_emb_weight_decay": 0.1,
-            "lr_warmup_steps": 100,
-            "lr_min_ratio": 0.0,
-            "average_decay": 0.998,
-            "clip_norm": 1.0,
-            "auxiliary_loss": 0.3,
-            "feedback_noise": 0.15,
-        },
-        validate_every=2000,
-    ),
+    # A minute on one H100 or H200.
+    "quick": _QUICK._replace(by_task={"maze": _QUICK_MAZE}),
     # The HRM's authors' model and recipe for Sudoku-Extreme and Maze-Hard.
     "published": Preset(config={}, recipe={}, validate_every=2000, epochs=20_000),
     # The TRM's authors' models and recipes for Sudoku-Extreme, Maze-Hard and ARC.

@@ -64,7 +64,8 @@ def _trainers(params: Params) -> Params:
     """Returns the name of each weight's optimiser: Muon takes the matrices of the blocks."""
 
     def trainer(path: jax.tree_util.KeyPath, weight: jax.Array) -> str:
-        return "muon" if path[0].key in _STACKS and weight.ndim == 2 else "adam"
+        is_matrix = weight.ndim == 2 and path[-1].key != "taps"
+        return "muon" if path[0].key in _STACKS and is_matrix else "adam"
 
     trainers = jax.tree.map_with_path(trainer, params)
     if "muon" not in jax.tree.leaves(trainers):

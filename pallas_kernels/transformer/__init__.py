@@ -10,10 +10,12 @@ from pallas_kernels.rowwise.rows import RowOp
 from pallas_kernels.rowwise.tiling import Tiling
 from pallas_kernels.tiers import SMEM_BYTES
 from pallas_kernels.transformer.attention.operation import attend
+from pallas_kernels.transformer.attention.rope_table import Rotary
 from pallas_kernels.transformer.layer import fused_needs, row_operations
 from pallas_kernels.transformer.linear.mlp import mlp_and_norm
 from pallas_kernels.transformer.linear.normed import project_and_norm
 from pallas_kernels.transformer.linear.plain import project
+from pallas_kernels.transformer.local import TAPS, mix_locally
 from pallas_kernels.transformer.mixer.operation import mix_and_norm
 from pallas_kernels.transformer.needs import LayerShape, Needs
 from pallas_kernels.transformer.operands import ResidualStream
@@ -22,6 +24,7 @@ from pallas_kernels.transformer.tail.operation import project_and_mlp
 
 __all__ = [
     "SMEM_BYTES",
+    "TAPS",
     "Fusion",
     "Implementation",
     "LayerKernels",
@@ -29,11 +32,13 @@ __all__ = [
     "LayerShape",
     "Needs",
     "ResidualStream",
+    "Rotary",
     "RowOp",
     "Tiling",
     "attend",
     "fused_needs",
     "mix_and_norm",
+    "mix_locally",
     "mlp_and_norm",
     "project",
     "project_and_mlp",

@@ -16,6 +16,7 @@ class LayerShape(NamedTuple):
       normed_mlp: Whether the MLP norms its hidden layer.
       mixer_intermediate: The width of the token mixer's SwiGLU, in a layer that has one in place
         of attention and its two products. It needs `positions`.
+      local_mixing: Whether a convolution stands ahead of the MLP.
     """
 
     rows: int
@@ -25,6 +26,7 @@ class LayerShape(NamedTuple):
     heads: int
     normed_mlp: bool = False
     mixer_intermediate: int | None = None
+    local_mixing: bool = False
 
     @property
     def normed_inputs(self) -> tuple[int, ...]:

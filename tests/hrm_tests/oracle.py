@@ -48,13 +48,15 @@ def _block(w, name, config, h):
         if config.qk_norm:
             q, k = norm(q), norm(k)
         if config.pos_encodings == "rope":
-            q, k = _turn(q, config.rope_theta), _turn(k, config.rope_theta)
+            q, k = _turn(q, config), _turn(k, config)
         shares = np.exp(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1]))
         mixed = (shares / shares.sum(-1, keepdims=True) @ v).swapaxes(1, 2).reshape(h.shape)
         return norm(h + mixed @ w[f"{name}.self_attn.o_proj.weight"].T)
 
     def mlp(part, h, inner_norm=lambda x: x):
-        gate, up = np.split(h @ w[f"{name}.{part}.gate_up_proj.weight"].T, 2, -1)
+        is_local = config.local_mixing and part == "mlp"
+        x = _convolved(h, w[f"{name}.local.taps"], config.seq_len) if is_local else h
+        gate, up = np.split(x @ w[f"{name}.{part}.gate_up_proj.weight"].T, 2, -1)
         hidden = inner_norm(gate * up) / (1 + np.exp(-gate))
         return norm(h + hidden @ w[f"{name}.{part}.down_proj.weight"].T)
 
@@ -62,9 +64,24 @@ def _block(w, name, config, h):
     return mlp("mlp", h, norm) if config.normed_mlp else mlp("mlp", h)
 
 
-def _turn(x, theta):
-    positions, size = x.shape[-2:]
+def _convolved(h, taps, cells):
+    out, side, first = h.copy(), round(cells**0.5), h.shape[1] - cells
+    out[:, first:] = 0
+    for i, j, down, across in np.ndindex(side, side, 3, 3):
+        if 0 <= (row := i + down - 1) < side and 0 <= (column := j + across - 1) < side:
+            out[:, first + i * side + j] += (
+                taps[3 * down + across] * h[:, first + row * side + column]
+            )
+    return out
+
+
+def _turn(x, config):
+    (positions, size), theta = x.shape[-2:], config.rope_theta
     angles = np.arange(positions)[:, None] / theta ** (np.arange(0, size, 2) / size)
+    if config.local_mixing:
+        side, rates = round(config.seq_len**0.5), theta ** -(np.arange(0, size, 4) / size)
+        cells = [(0, 0)] * (positions - config.seq_len) + list(np.ndindex(side, side))
+        angles = np.array([[*(i * rates), *(j * rates)] for i, j in cells])
     turned = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * angles)
     return np.concatenate([turned.real, turned.imag], -1)
 

@@ -24,7 +24,9 @@ from tests.products import GPU, INTERPRETER, compilers_smem, context_of, error, 
 
 def attention(backend, stages, heads, theta=None, eps=None):
     kernels = layer_kernels(backend, attention=stages)
-    return lambda qkv: transformer.attend(kernels, qkv, heads, theta, qk_eps=eps)
+    return lambda qkv: transformer.attend(
+        kernels, qkv, heads, theta and transformer.Rotary(theta), qk_eps=eps
+    )
 
 
 def attended(theta, eps, g, qkv):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import platforms
 from pallas_kernels.transformer.attention import rope_table, twin
+from pallas_kernels.transformer.attention.rope_table import Rotary
 from pallas_kernels.transformer.attention.schedule import (
     HEAD_SIZE,
     STAGES,
@@ -25,7 +26,7 @@ def attend(
     kernels: LayerKernels,
     qkv: jax.Array,
     heads: int,
-    theta: float | None,
+    rotary: Rotary | None,
     allow_cudnn: bool = True,
     qk_eps: float | None = None,
 ) -> jax.Array:
@@ -35,20 +36,20 @@ def attend(
       kernels: From `LayerPlan.run`.
       qkv: (batch, positions, 3 × hidden): all queries, then all keys, then all values.
       heads: How many there are.
-      theta: The base of the rotary frequencies, or None to rotate nothing.
+      rotary: The rotary position embedding, or None to rotate nothing.
       allow_cudnn: Whether the twin may use cuDNN, where the device has it.
       qk_eps: If given, each head's queries and keys get an RMSNorm with this epsilon and no gain,
         before they are rotated.
     """
     stages = kernels.plan.fusion.attention
     if stages is None:
-        return twin.attend(kernels.device, qkv, heads, theta, allow_cudnn, qk_eps)
+        return twin.attend(kernels.device, qkv, heads, rotary, allow_cudnn, qk_eps)
     if (size := qkv.shape[2] // (3 * heads)) != HEAD_SIZE:
         raise ValueError(
             f"Got heads of {size} features, and a plan that fuses heads of {HEAD_SIZE}. Make the "
             "plan for this model."
         )
-    return _fused(_FusedAttention(stages, theta, qk_eps, kernels.device.cores), qkv)
+    return _fused(_FusedAttention(stages, rotary, qk_eps, kernels.device.cores), qkv)
 
 
 def needs(shape: LayerShape) -> Needs | None:
@@ -70,7 +71,7 @@ def needs(shape: LayerShape) -> Needs | None:
 
 class _FusedAttention(NamedTuple):
     stages: int
-    theta: float | None
+    rotary: Rotary | None
     eps: float | None
     cores: int
 
@@ -100,7 +101,7 @@ def _run(
     results = launch.run(
         "flyte_attention_backward" if rest else "flyte_attention",
         program,
-        inputs=(qkv, op.theta and jnp.asarray(rope_table.in_strips(padded, op.theta)), *rest),
+        inputs=(qkv, op.rotary and jnp.asarray(rope_table.in_strips(padded, op.rotary)), *rest),
         outputs=outputs,
         scratch=scratch,
         programs=launch.fewest_programs(schedule.count_work_items(batch * heads), op.cores),

@@ -1,5 +1,7 @@
 """The angles of the rotary position embedding, made on the host. Nothing here imports Pallas."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from pallas_kernels.transformer.attention.schedule import HEAD_SIZE
@@ -7,16 +9,33 @@ from pallas_kernels.transformer.attention.schedule import HEAD_SIZE
 _STRIP = 8  # The columns that a warp loads at once. Stored apart, they are contiguous.
 
 
-def angles(positions: int, half: int, theta: float) -> np.ndarray:
-    """Returns (positions, half): the angle by which features j and j + `half` rotate."""
-    return np.outer(np.arange(positions), theta ** (-np.arange(half) / half))
+class Rotary(NamedTuple):
+    """A rotary position embedding.
+
+    Attributes:
+      theta: The base of its frequencies.
+      side: If given, the positions are a square grid of this side. Half of the frequencies then
+        turn with the row, and half with the column.
+      prefix: The positions ahead of such a grid, which do not turn.
+    """
+
+    theta: float
+    side: int | None = None
+    prefix: int = 0
+
+    def angles(self, positions: int, half: int) -> np.ndarray:
+        """Returns (positions, half): the angle by which features j and j + `half` rotate."""
+        places = np.maximum(np.arange(positions) - self.prefix, 0)
+        axes = np.divmod(places, self.side) if self.side else [places]
+        count = half // len(axes)
+        return np.hstack([np.outer(x, self.theta ** (-np.arange(count) / count)) for x in axes])
 
 
-def in_strips(positions: int, theta: float) -> np.ndarray:
+def in_strips(positions: int, rotary: Rotary) -> np.ndarray:
     """Returns the kernels' cosines and sines, each indexed [strip, position, column].
 
     In float32 they would not fit in the L1 cache that the backward kernel's SMEM leaves. Their
     rounding is an eighth of that of the bfloat16 which they rotate.
     """
-    strips = angles(positions, HEAD_SIZE // 2, theta).reshape(positions, -1, _STRIP).swapaxes(0, 1)
+    strips = rotary.angles(positions, HEAD_SIZE // 2).reshape(positions, -1, _STRIP).swapaxes(0, 1)
     return np.array([np.cos(strips), np.sin(strips)], np.float16)

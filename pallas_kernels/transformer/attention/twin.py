@@ -9,14 +9,14 @@ import numpy as np
 from pallas_kernels import dispatch, hardware
 from pallas_kernels.dispatch import Backend, Target
 from pallas_kernels.hardware import Device
-from pallas_kernels.transformer.attention import rope_table
+from pallas_kernels.transformer.attention.rope_table import Rotary
 
 
 def attend(
     device: Device,
     qkv: jax.Array,
     heads: int,
-    theta: float | None,
+    rotary: Rotary | None,
     allow_cudnn: bool,
     qk_eps: float | None,
 ) -> jax.Array:
@@ -25,8 +25,8 @@ def attend(
     q, k, v = jnp.split(qkv.reshape(batch, positions, 3 * heads, width // (3 * heads)), 3, axis=2)
     if qk_eps is not None:
         q, k = _norm(q, qk_eps), _norm(k, qk_eps)
-    if theta:
-        q, k = _rotate(q, theta), _rotate(k, theta)
+    if rotary:
+        q, k = _rotate(q, rotary), _rotate(k, rotary)
     problem = jax.ShapeDtypeStruct(q.shape, q.dtype)
     choice = dispatch.choose((CUDNN, XLA), problem, device, None if allow_cudnn else "xla")
     return choice.run(problem, q, k, v).reshape(batch, positions, width // 3)
@@ -38,10 +38,10 @@ def _norm(x: jax.Array, eps: float) -> jax.Array:
     return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)).astype(x.dtype)
 
 
-def _rotate(x: jax.Array, theta: float) -> jax.Array:
+def _rotate(x: jax.Array, rotary: Rotary) -> jax.Array:
     """Rotates features j and j + half of each head by an angle that grows with the position."""
     positions, half = x.shape[1], x.shape[3] // 2
-    angles = rope_table.angles(positions, half, theta)[None, :, None, None]
+    angles = rotary.angles(positions, half)[None, :, None, None]
     cos, sin = np.float32(np.cos(angles)), np.float32(np.sin(angles) * [[-1], [1]])
     # With no concatenation here, XLA makes the queries, keys and values in one pass.
     pairs = x.astype(jnp.float32).reshape(*x.shape[:3], 2, half)

@@ -52,7 +52,7 @@ def needs(shape: LayerShape) -> Needs | None:
     """Returns None for a layer that has no such tail, or one that is too wide for a program."""
     rows, hidden, inner = shape.rows, shape.hidden, shape.intermediate
     schedule = TailSchedule("forward", rows, hidden, inner)
-    if shape.mixer_intermediate or schedule.obstacle:
+    if shape.mixer_intermediate or shape.local_mixing or schedule.obstacle:
         return None
     traffic = [(2 * (2 * rows + hidden + 3 * inner) * hidden, 2 * rows * hidden)]
     smem_bytes = max(schedule._replace(kind=kind).smem_bytes for kind in get_args(Kind))
