@@ -7,6 +7,7 @@ from flyte_jax._formats import Format, flyte16, flyte24, flyte40, flyte48, flyte
 from flyte_jax._lift.api import explain_lift, lift
 from flyte_jax._lift.einsum import einsum
 from flyte_jax._ops.assembly import concatenate, stack
+from flyte_jax._ops.attention import dot_product_attention
 from flyte_jax._ops.dot_general import dot_general
 from flyte_jax._ops.encoding import decode, encode, from_bytes, round_to, to_bytes
 from flyte_jax._ops.matmul import explain, matmul
@@ -27,6 +28,7 @@ __all__ = [
     "decode",
     "decode_tree",
     "dot_general",
+    "dot_product_attention",
     "einsum",
     "encode",
     "encode_like",

@@ -20,7 +20,7 @@ def as_tpu():
 
 
 @contextlib.contextmanager
-def as_gpu():
+def as_gpu(detect_races=True):
     from jax._src.effects import custom_derivatives_allowed_effects as allowed
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
@@ -39,11 +39,13 @@ def as_gpu():
             stack.enter_context(mock.patch.object(pl, "run_state", _run_on_accumulator))
         stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
         stack.enter_context(
-            plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+            plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=detect_races))
         )
         yield
         jax.effects_barrier()
-    assert not gpu_callbacks.get_races().races_found  # jax 0.11 only prints them.
+    assert not (
+        detect_races and gpu_callbacks.get_races().races_found
+    )  # jax 0.11 only prints them.
 
 
 def _stand_ins():

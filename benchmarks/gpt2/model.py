@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +20,16 @@ class GPT2Config:
     positions: int = 1024
     epsilon: float = 1e-5
     embedding_dtype: str = "float32"  # The other layers compute in the type of their weights.
+    attention_fn: Callable[..., jax.Array] = nnx.dot_product_attention
 
 
 class GPT2Block(nnx.Module):
     def __init__(self, config: GPT2Config, rngs: nnx.Rngs) -> None:
         width = config.width
         self.attention_norm = _norm(config, rngs)
-        self.attention = nnx.MultiHeadAttention(config.heads, width, keep_rngs=False, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(
+            config.heads, width, attention_fn=config.attention_fn, keep_rngs=False, rngs=rngs
+        )
         self.mlp_norm = _norm(config, rngs)
         self.up = nnx.Linear(width, 4 * width, rngs=rngs)
         self.down = nnx.Linear(4 * width, width, rngs=rngs)

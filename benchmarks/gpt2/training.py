@@ -20,6 +20,7 @@ from benchmarks.gpt2.model import GPT2Config
 TF32, COMPRESSED = "float32, TF32", "flyte24, flyte16 moments, lifted"
 LIFTED, LIFTED_FAST = "float32, lifted", "float32, lifted fast"
 LIFTED_TF32, LIFTED_HIGHEST = "float32, lifted tensorfloat32", "float32, lifted under highest"
+FUSED = "float32, lifted, fused attention"
 
 # Errors of the gradient that show a contender to be broken.
 _TOLERANCES = {
@@ -27,6 +28,7 @@ _TOLERANCES = {
     LIFTED_HIGHEST: 1e-4,
     LIFTED: 1e-3,
     LIFTED_FAST: 1e-3,
+    FUSED: 1e-3,
     TF32: 1e-2,
     LIFTED_TF32: 1e-2,
 }
@@ -36,8 +38,10 @@ _HELD_OUT_BATCHES = 8
 
 def step_contenders(config: GPT2Config, sequences: int, length: int) -> dict[str, programs.Program]:
     program = programs.training_step(config, _adamw(_RATE), sequences, length)
+    fused_config = dataclasses.replace(config, attention_fn=fj.dot_product_attention)
+    fused = programs.training_step(fused_config, _adamw(_RATE), sequences, length)
 
-    def lifted(precision: Any) -> programs.Program:
+    def lifted(precision: Any, program: programs.Program = program) -> programs.Program:
         return program._replace(function=fj.lift(program.function, precision))
 
     return {
@@ -45,6 +49,7 @@ def step_contenders(config: GPT2Config, sequences: int, length: int) -> dict[str
         TF32: program,
         LIFTED_HIGHEST: at_precision(lifted("high"), "highest"),
         LIFTED: lifted("high"),
+        FUSED: lifted("high", fused),
         LIFTED_FAST: lifted("fast"),
         LIFTED_TF32: lifted("tensorfloat32"),
     }

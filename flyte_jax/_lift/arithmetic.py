@@ -24,6 +24,9 @@ def flops(equation: JaxprEqn) -> int:
         count = 2 * results[0].size * math.prod(operands[0].shape[i] for i in contracted)
     elif name == "flyte_matmul":
         count = 2 * results[0].size * params["tree"].unflatten(operands)[0].shape[-1]
+    elif name == "flyte_attention":
+        products = 2 if params["call"].part == "forward" else 5
+        count = 2 * products * operands[0].size * operands[1].shape[1]
     elif name == "conv_general_dilated":
         features = operands[1].shape[params["dimension_numbers"].rhs_spec[0]]
         count = 2 * results[0].size * operands[1].size // max(features, 1)

@@ -9,6 +9,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from flyte_jax._lift import (
+    attention,
     branches,
     control_flow,
     custom_derivatives,
@@ -30,7 +31,7 @@ _RULES_WITH_BODIES: dict[str, Any] = (
     | hijax.RULES
     | linear_solve.RULES
 )
-_RULES: dict[str, Any] = _RULES_WITH_BODIES | products.RULES | moves.RULES
+_RULES: dict[str, Any] = _RULES_WITH_BODIES | attention.RULES | products.RULES | moves.RULES
 # These take the jaxpr's links too.
 _RULES_WITH_LINKS: dict[str, Any] = {"dot_general": products.dot_general} | factorisations.RULES
 
@@ -50,6 +51,6 @@ def apply(lift: Interpreter, equation: JaxprEqn, operands: list[View], links: Li
 
 def _has_products(equation: JaxprEqn) -> bool:
     if (name := equation.primitive.name) not in _RULES_WITH_BODIES:
-        return name in (*_RULES_WITH_LINKS, *products.RULES)
+        return name in (*_RULES_WITH_LINKS, *attention.RULES, *products.RULES)
     bodies = hijax.bodies(equation) if name in hijax.RULES else jaxprs_in_params(equation.params)
     return any(_has_products(inner) for body in bodies for inner in body.eqns)

@@ -48,7 +48,7 @@ def dot_general(
         return lax.dot_general(x, y, dimension_numbers, "default", dtype, out_sharding=out_sharding)
 
     (result,) = jax.make_jaxpr(on_floats)(x.type, y.type).out_avals  # JAX checks the arguments.
-    plan = contraction.plan(x, y, dimension_numbers, result, _as_precision(precision))
+    plan = contraction.plan(x, y, dimension_numbers, result, as_precision(precision))
     return plan.run(x, y).array()
 
 
@@ -58,7 +58,8 @@ def checked_operand(x: FlyteArray | ArrayLike, name: str) -> FlyteArray | jax.Ar
     return x if is_flyte(x) else jnp.asarray(matrix.planes[0])  # type: ignore[return-value]
 
 
-def _as_precision(precision: Any) -> Precision:
+def as_precision(precision: Any) -> Precision:
+    """Returns our name for one of ours, one of JAX's, or None."""
     if precision is None:
         is_highest = jax.config.jax_default_matmul_precision in ("highest", "float32")
         return "highest" if is_highest else "high"

@@ -108,6 +108,11 @@ class Ring(NamedTuple):
                     source.at[part], block.at[panel], full, collective_axes=axes
                 )
 
+    def fill(self, step: Index, sources: Sequence[Ref]) -> None:
+        """Acquires a step's blocks, of one panel each, and has TMA copy `sources` to them."""
+        for source, block in zip(sources, self.acquire(step), strict=True):
+            plgpu.copy_gmem_to_smem(source, block.at[0], self.full.at[self._stage(step)])
+
     def drain(self, steps: jax.Array) -> None:
         """Waits for the last releases, so that no barrier ends with a phase unobserved."""
 

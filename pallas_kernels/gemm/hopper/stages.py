@@ -3,6 +3,7 @@
 A *term* is a 16-bit block that `wgmma` can take. The scheme says how values become terms.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import bits
 from pallas_kernels.gemm.hopper.schedule import Schedule
-from pallas_kernels.gpu.layouts import contiguous_layout
+from pallas_kernels.gpu.converter import convert
 from pallas_kernels.gpu.ring import Index, Ref, window
 from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.hopper.layouts import WGMMA, WGMMA_SCALARS
@@ -52,19 +53,8 @@ def convert_in_registers(
 
 def convert_through_smem(schedule: Schedule, planes: Sequence[Ref], made: Sequence[Ref]) -> None:
     """Kern, for the right operand: writes the terms that are not among its planes to `made`."""
-    rows, columns = schedule.storage.converted_blocks[0].shape
-    # A few rows at a time, because the converter has few registers.
-    width = schedule.tiling.depth
-    height = min(rows, 1024 // width)
-    layout = contiguous_layout(height, width)
-    for row in range(0, rows, height):
-        for column in range(0, columns, width):
-            parts = [window(ref, row, column, (height, width))[0] for ref in (*planes, *made)]
-            sources, destinations = parts[: len(planes)], parts[len(planes) :]
-            values = [plgpu.load(ref, layout=layout, optimized=False) for ref in sources]
-            terms = schedule.scheme.split(schedule.right.index, values)
-            for ref, term in zip(destinations, terms[-len(made) :], strict=True):
-                ref[...] = term
+    split = functools.partial(schedule.scheme.split, schedule.right.index)
+    convert(planes, made, split, schedule.tiling.depth)
 
 
 def left_terms(schedule: Schedule, planes: Sequence[Ref], row: Index, k: int) -> list[Ref]:

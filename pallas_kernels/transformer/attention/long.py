@@ -12,11 +12,12 @@ from jax import lax
 
 from pallas_kernels.gpu.ring import Index, Ref, store_unoptimized
 from pallas_kernels.hopper import intrinsics
+from pallas_kernels.hopper.tiles import COLUMNS, ROWS, load_vector, spread, with_sums, zeros
 from pallas_kernels.transformer.attention import copies, pipeline, tiles
 from pallas_kernels.transformer.attention.copies import Heads
 from pallas_kernels.transformer.attention.pipeline import Sweep, Tile
 from pallas_kernels.transformer.attention.schedule import SPAN, LongSchedule, LongScratch
-from pallas_kernels.transformer.attention.tiles import COLUMNS, QUERY_SCALE, ROWS, Preparation
+from pallas_kernels.transformer.attention.tiles import QUERY_SCALE, Preparation
 
 _LARGEST_TOTAL = 2.0**32  # It leaves float32 room for values up to 2⁹⁶.
 
@@ -44,9 +45,9 @@ class _Softmax(NamedTuple):
 
         def rescale() -> _Softmax:
             rise = jnp.maximum(exponents.max(axis=1), 0)
-            shares, fade = jnp.exp2(exponents - tiles.spread(rise, SPAN)), jnp.exp2(-rise)
-            total = self.total * tiles.spread(fade, 8) + _fold(shares)
-            mixed = self.mixed * tiles.spread(fade)
+            shares, fade = jnp.exp2(exponents - spread(rise, SPAN)), jnp.exp2(-rise)
+            total = self.total * spread(fade, 8) + _fold(shares)
+            mixed = self.mixed * spread(fade)
             return _Softmax(self.offset - rise, total, mixed, tiles.as_weights(shares))
 
         return lax.cond(intrinsics.any_in_warp(total > _LARGEST_TOTAL), rescale, lambda: added)
@@ -97,11 +98,11 @@ def _mix(queries: Preparation, out: Heads, offsets: Ref, tile: Tile) -> None:
 
     def start() -> _Softmax:
         keys, columns = schedule.ragged_rows, tiles.count_columns(schedule.ragged_rows)
-        scores = tiles.mask(tiles.scores(q, tile.wait_first(0), tiles.zeros(columns)), keys)
+        scores = tiles.mask(tiles.scores(q, tile.wait_first(0), zeros(columns)), keys)
         tile.release_first(0)
         offset = -scores.max(axis=1)
-        shares = jnp.exp2(scores + tiles.spread(offset, columns))
-        return _Softmax(offset, _fold(shares), tiles.zeros(), tiles.as_weights(shares))
+        shares = jnp.exp2(scores + spread(offset, columns))
+        return _Softmax(offset, _fold(shares), zeros(), tiles.as_weights(shares))
 
     def add_keys(step: jax.Array, softmax: _Softmax) -> _Softmax:
         """One wait serves this step's scores and the last step's values."""
@@ -115,13 +116,13 @@ def _mix(queries: Preparation, out: Heads, offsets: Ref, tile: Tile) -> None:
             tile.release_second(step - 1)
             return softmax._replace(mixed=sums).add(exponents)
 
-        return tiles.with_sums(multiply, tiles.spread(softmax.offset, SPAN), softmax.mixed)
+        return with_sums(multiply, spread(softmax.offset, SPAN), softmax.mixed)
 
     offset, total, mixed, shares = lax.fori_loop(1, schedule.steps, add_keys, start())
     mixed = tiles.mix(shares, tile.wait_second(schedule.steps - 1)[0], mixed)
     tile.release_second(schedule.steps - 1)
     total = total.sum(axis=1)
-    tile.store(out, mixed * tiles.spread(1 / total))
+    tile.store(out, mixed * spread(1 / total))
     store_unoptimized(tile.per_row(offsets), offset - jnp.log2(total))
 
 
@@ -158,7 +159,7 @@ def _accumulate(
                     tile.release(step - 1)
                 return [tiles.as_weights(x) for x in (by_scores, shares)[: len(sums)]]
 
-            return tiles.with_sums(multiply, *initial(numbers, tiles.count_columns(rows)))
+            return with_sums(multiply, *initial(numbers, tiles.count_columns(rows)))
 
         last = lax.fori_loop(1, schedule.steps, take, take(0, [], schedule.ragged_rows))
         start_mixes(schedule.steps - 1, last)
@@ -166,17 +167,17 @@ def _accumulate(
         tile.release(schedule.steps - 1)
         return results
 
-    return tiles.with_sums(sweep, *[tiles.zeros()] * (1 + is_by_keys))
+    return with_sums(sweep, *[zeros()] * (1 + is_by_keys))
 
 
 def _by_queries(queries: Preparation, numbers: Sequence[Ref], dq: Heads, tile: Tile) -> None:
     angles = queries.load_angles(tile.position)
-    vectors = [tiles.load_vector(tile.per_row(each), ROWS) for each in numbers]
+    vectors = [load_vector(tile.per_row(each), ROWS) for each in numbers]
     q, g = tile.own()
     q, inverse = queries.apply(q, angles)
 
     def initial(_: Sequence[Ref], columns: int) -> list[jax.Array]:
-        return [tiles.spread(vector, columns) for vector in vectors]
+        return [spread(vector, columns) for vector in vectors]
 
     spilled = tile.spill(q)
     (by_q,) = _accumulate(tile, [spilled, g], initial, is_by_keys=False)
@@ -190,8 +191,8 @@ def _by_keys(keys: Preparation, dk: Heads, dv: Heads, tile: Tile) -> None:
     k, inverse = keys.apply(k, angles)
 
     def initial(numbers: Sequence[Ref], columns: int) -> list[jax.Array]:
-        vectors = (tiles.load_vector(each.at[0, pl.ds(0, columns)], COLUMNS) for each in numbers)
-        return [tiles.spread(vector, columns, COLUMNS) for vector in vectors]
+        vectors = (load_vector(each.at[0, pl.ds(0, columns)], COLUMNS) for each in numbers)
+        return [spread(vector, columns, COLUMNS) for vector in vectors]
 
     spilled = tile.spill(k)
     by_k, by_v = _accumulate(tile, [spilled, v], initial, is_by_keys=True)

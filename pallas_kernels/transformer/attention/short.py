@@ -17,10 +17,11 @@ from pallas_kernels.gpu import launch
 from pallas_kernels.gpu.ring import Ref, store_unoptimized
 from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.hopper.exchange import WarpgroupExchange
+from pallas_kernels.hopper.tiles import COLUMNS, ROWS, load_vector, spread, zeros
 from pallas_kernels.transformer.attention import copies, tiles
 from pallas_kernels.transformer.attention.copies import Head, Heads
 from pallas_kernels.transformer.attention.schedule import ShortSchedule, ShortScratch
-from pallas_kernels.transformer.attention.tiles import COLUMNS, QUERY_SCALE, ROWS, Preparation
+from pallas_kernels.transformer.attention.tiles import QUERY_SCALE, Preparation
 
 
 class _Tile(NamedTuple):
@@ -137,13 +138,13 @@ def _mix(keys: Preparation, out: Heads, offsets: Ref, tile: _Tile) -> None:
     queries, _ = keys._replace(scale=QUERY_SCALE).apply(tile.load(q), angles)
     tile.meet()
     columns, shift = tiles.count_columns(positions), None
-    scores = tiles.mask(tiles.scores(queries, k, tiles.zeros(columns)), positions)
+    scores = tiles.mask(tiles.scores(queries, k, zeros(columns)), positions)
     if keys.eps is None:  # Normed rows have scores within ±12, which need no shift.
         shift = scores.max(axis=1)
-        scores -= tiles.spread(shift, columns)
+        scores -= spread(shift, columns)
     shares = jnp.exp2(scores)
     total, mixed = shares.sum(axis=1), tiles.mix(shares, v)
-    tile.store(out, mixed * tiles.spread(1 / total))
+    tile.store(out, mixed * spread(1 / total))
     tile.release()  # The store's fence orders the queries' loads before TMA refills the stage.
     offset = -jnp.log2(total) if shift is None else -jnp.log2(total) - shift
     store_unoptimized(tile.head.per_row(offsets, tile.position), offset)
@@ -152,8 +153,8 @@ def _mix(keys: Preparation, out: Heads, offsets: Ref, tile: _Tile) -> None:
 def _by_queries(queries: Preparation, offsets: Ref, dq: Heads, tile: _Tile) -> None:
     exchange = WarpgroupExchange(*tile.scratch.exchange)
     positions = tile.schedule.positions
-    by_row = functools.partial(tiles.spread, columns=tiles.count_columns(positions))
-    offset = tiles.load_vector(tile.head.per_row(offsets, tile.position), ROWS)
+    by_row = functools.partial(spread, columns=tiles.count_columns(positions))
+    offset = load_vector(tile.head.per_row(offsets, tile.position), ROWS)
     (q, k, v, g), inverse = tile.prepare(0, queries)
     tile.meet()
     scores = tiles.mask(tiles.scores(tile.of(q), k, by_row(offset)), positions)
@@ -169,14 +170,14 @@ def _by_keys(keys: Preparation, offsets: Ref, dk: Heads, dv: Heads, tile: _Tile)
     """Everything is transposed here: the scores have a row for each key."""
     exchange = WarpgroupExchange(*tile.scratch.exchange)
     columns = tiles.count_columns(tile.schedule.positions)
-    by_column = functools.partial(tiles.spread, columns=columns, axis=COLUMNS)
-    offset = tiles.load_vector(tile.head.per_row(offsets, 0, columns), COLUMNS)
+    by_column = functools.partial(spread, columns=columns, axis=COLUMNS)
+    offset = load_vector(tile.head.per_row(offsets, 0, columns), COLUMNS)
     (q, k, v, g), inverse = tile.prepare(1, keys)
     tile.meet()
     scores = tiles.scores(tile.of(k), q, by_column(offset))
     shares = jnp.exp2(scores).astype(jnp.bfloat16)
     tile.store(dv, tiles.mix(shares, g))
-    centre = tiles.load_vector(exchange.wait(tile.wave).at[pl.ds(0, columns)], COLUMNS)
+    centre = load_vector(exchange.wait(tile.wave).at[pl.ds(0, columns)], COLUMNS)
     by_scores = shares * tiles.scores(tile.of(v), g, by_column(centre)).astype(jnp.bfloat16)
     tile.store(dk, keys.pull_back(tiles.mix(by_scores, q), tile.load(k), inverse, tile.position))
     tile.release()

@@ -10,8 +10,7 @@ log₂e / √size as they are prepared, so a score is its own exponent. With sha
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.experimental.pallas as pl
@@ -22,14 +21,12 @@ from jax import lax
 from pallas_kernels.gpu.ring import Index, Ref
 from pallas_kernels.hopper import WGMMA_ROWS
 from pallas_kernels.hopper.layouts import WGMMA
+from pallas_kernels.hopper.tiles import COLUMNS, indices, spread, with_sums, zeros
 from pallas_kernels.tiers import round_up
 from pallas_kernels.transformer.attention import rope
 from pallas_kernels.transformer.attention.schedule import HEAD_SIZE
 
 QUERY_SCALE = HEAD_SIZE**-0.5 * math.log2(math.e)
-ROWS, COLUMNS = 0, 1
-
-T = TypeVar("T")
 
 _LEAST_EPS = 1e-30  # The zeros beyond a sequence's end must stay zeros.
 
@@ -73,38 +70,9 @@ def load_tile(block: Ref, row: Index) -> jax.Array:
     return plgpu.load(block.at[pl.ds(row, WGMMA_ROWS)], layout=WGMMA)
 
 
-def load_vector(vector: Ref, axis: int) -> jax.Array:
-    """Loads a number for each of a tile's `ROWS` or `COLUMNS`."""
-    return plgpu.load(vector, layout=WGMMA.reduce(1 - axis), optimized=False)
-
-
-def spread(vector: jax.Array, columns: int = HEAD_SIZE, axis: int = ROWS) -> jax.Array:
-    """Returns a tile that repeats a number for each of its `ROWS` or `COLUMNS`."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (WGMMA_ROWS, columns), [axis]), WGMMA)
-
-
-def zeros(columns: int = HEAD_SIZE, dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
-    return plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, columns), dtype), WGMMA)
-
-
 def count_columns(rows: int) -> int:
     """Returns the columns of the scores against so many rows. `wgmma` makes them by eights."""
     return round_up(rows, 8)
-
-
-def with_sums(body: Callable[..., T], *initial: jax.Array) -> T:
-    """Returns what `body` does, given accumulators that start from each of `initial`.
-
-    An accumulator has to start from something, so adding an offset in this way is free.
-    """
-
-    def start(*sums: Ref) -> T:
-        for each, value in zip(sums, initial, strict=True):
-            each[...] = value
-        return body(*sums)
-
-    shapes = ((len(value), value.shape[1]) for value in initial)
-    return pl.run_scoped(start, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
 
 
 def start_scores(sums: Ref, own: jax.Array | Ref, block: Ref) -> None:
@@ -150,8 +118,7 @@ def mask(scores: jax.Array, keys: int) -> jax.Array:
         return scores
     whole = keys // 8 * 8
     tail = scores[:, whole:]
-    columns = plgpu.broadcasted_iota(jnp.int32, tail.shape, 1, layout=WGMMA)
-    tail = jnp.where(columns < keys - whole, tail, -jnp.inf)
+    tail = jnp.where(indices(tail.shape[1], COLUMNS) < keys - whole, tail, -jnp.inf)
     return jnp.concatenate([scores[:, :whole], tail], axis=1) if whole else tail
 
 

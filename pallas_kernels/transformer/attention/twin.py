@@ -7,7 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import dispatch, hardware
+from pallas_kernels.attention import operation as float32_attention
+from pallas_kernels.attention.problem import Inputs, Options
 from pallas_kernels.dispatch import Backend, Target
+from pallas_kernels.gemm.problem import Matrix
 from pallas_kernels.hardware import Device
 from pallas_kernels.transformer.attention.rope_table import Rotary
 
@@ -27,6 +30,10 @@ def attend(
         q, k = _norm(q, qk_eps), _norm(k, qk_eps)
     if rotary:
         q, k = _rotate(q, rotary), _rotate(k, rotary)
+    if q.dtype == jnp.float32:
+        options = Options(q.shape[-1] ** -0.5, implementation=None if allow_cudnn else "xla")
+        mixed = float32_attention.attend(Inputs(q, Matrix((k,)), Matrix((v,))), options)
+        return mixed.reshape(batch, positions, width // 3)
     problem = jax.ShapeDtypeStruct(q.shape, q.dtype)
     choice = dispatch.choose((CUDNN, XLA), problem, device, None if allow_cudnn else "xla")
     return choice.run(problem, q, k, v).reshape(batch, positions, width // 3)
