@@ -17,9 +17,10 @@ from pallas_kernels.hardware import Device
 
 BLOCKED: dict[str, Any] = {"cholesky": cholesky, "lu": lu, "triangular_solve": triangular_solve}
 
-_LEAF = 1024
-# The shortest side, of any operand, from which the blocked form is faster on an H100.
-_SMALLEST = {"cholesky": 8192, "lu": 8192, "triangular_solve": 4096}
+# The sizes of a leaf that are fastest on an H200. Of those, the one that pads least is taken.
+_LEAVES = {"cholesky": (2048, 1792, 1536, 1280), "lu": (1024, 768), "triangular_solve": (1024, 768)}
+# The shortest side, of any operand, from which the blocked form is faster.
+_SMALLEST = {"cholesky": 8192, "lu": 12_288, "triangular_solve": 4096}
 
 
 def objection(name: str, types: Sequence[Any], device: Device) -> str | None:
@@ -36,7 +37,8 @@ def objection(name: str, types: Sequence[Any], device: Device) -> str | None:
 
 def run(name: str, device: Device, *operands: jax.Array, **options: bool) -> Any:
     """Returns what the primitive of this name does. The matrices of a batch take turns."""
-    function = functools.partial(BLOCKED[name], blocking=Blocking(_LEAF, device), **options)
+    leaf = min(_LEAVES[name], key=lambda leaf: -min(operands[0].shape[-2:]) % leaf)
+    function = functools.partial(BLOCKED[name], blocking=Blocking(leaf, device), **options)
     if not (batch := operands[0].shape[:-2]):
         return function(*operands)
     stacks = [x.reshape(-1, *x.shape[-2:]) for x in operands]

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flyte_jax._linalg.leaves import Blocking, behind_identity, invert, join, redo_if
+from flyte_jax._linalg.leaves import Blocking, behind_identity, redo_if
 from pallas_kernels.gemm import scaling
 from pallas_kernels.gemm.panels import Panel, Window, pack
 
 _MOST_GROWTH = 4  # Of the rounding errors, if a panel is multiplied by its leaf's inverse.
+_SMALLEST_HALF = 32
 
 _by_library = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
 
@@ -28,7 +29,7 @@ def cholesky(a: jax.Array, blocking: Blocking, is_symmetric: bool = False) -> ja
     """
     padding = -len(a) % blocking.leaf
     # The steps leave the upper triangle alone, so the matrix can be had again without a copy.
-    work = lax.optimization_barrier(behind_identity(a if is_symmetric else join(a, a.T), padding))
+    work = lax.optimization_barrier(behind_identity(a if is_symmetric else _join(a, a.T), padding))
     work, diagonal = lax.optimization_barrier((work, work.diagonal()))
     sizes = scaling.power_of_two(scaling.half_exponent(jnp.abs(diagonal), -2))
     work = blocking.walk(len(work), functools.partial(_step, blocking, sizes), work)
@@ -46,7 +47,7 @@ def _step(blocking: Blocking, sizes: jax.Array, start: jax.Array, work: jax.Arra
     """Factorises a leaf, solves the panel below it, and updates what lies right of that."""
     end, block = start + blocking.leaf, blocking.cut(work, start, 0, 1)
     leaf, own = _by_library(block), blocking.cut(sizes, start, 0)
-    work = lax.dynamic_update_slice(work, join(leaf * own[None], block), (start, start))
+    work = lax.dynamic_update_slice(work, _join(leaf * own[None], block), (start, start))
 
     def packed_panel(work: jax.Array) -> Panel:
         return pack(blocking.cut(work, start, 1) * (1 / own[None]), 1, sizes)
@@ -58,7 +59,7 @@ def _step(blocking: Blocking, sizes: jax.Array, start: jax.Array, work: jax.Arra
         return lax.dynamic_update_slice_in_dim(work, jnp.where(is_below, solved, panel), start, 1)
 
     scaled = leaf / own[:, None]
-    inverse = invert(scaled)
+    inverse = _invert(scaled)
     is_unstable = _growth(scaled, inverse) > _MOST_GROWTH
     correction = pack(own[:, None] * (jnp.eye(len(own), dtype=own.dtype) - inverse), 1).mT
     below = Window(row=jnp.where(is_unstable, len(work), end), across=start)
@@ -77,3 +78,19 @@ def _growth(leaf: jax.Array, inverse: jax.Array) -> jax.Array:
     norms = squares.sum(1)
     errors = (jnp.square(inverse) * norms[None]).sum(1)
     return jnp.sqrt(jnp.max((squares * errors[None]).sum(1) / norms))
+
+
+def _join(lower: jax.Array, upper: jax.Array) -> jax.Array:
+    """Returns the diagonal of `lower` and what is below it, with what is above that of `upper`."""
+    return jnp.where(jnp.tri(len(lower), dtype=bool), lower, upper)
+
+
+def _invert(lower: jax.Array) -> jax.Array:
+    """Returns the inverses of lower triangular matrices. Both halves are inverted in one batch."""
+    if (half := lower.shape[-1] // 2) < _SMALLEST_HALF:
+        identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
+        return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+    top, bottom = _invert(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
+    side = jnp.matmul(lower[..., half:, :half], top, precision="highest")
+    side = jnp.matmul(bottom, side, precision="highest")
+    return jnp.block([[top, jnp.zeros_like(top)], [-side, bottom]])

@@ -6,66 +6,107 @@ difference. The errors then do not depend on how the system's rows and columns a
 """
 
 import functools
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from flyte_jax._linalg.leaves import Blocking, invert, redo_if
+from flyte_jax._linalg.leaves import Blocking, redo_if
 from pallas_kernels.gemm import scaling
-from pallas_kernels.gemm.panels import Window, pack
+from pallas_kernels.gemm.panels import Panel, Window, pack
 
-_PROBES = 4
-_TOLERANCE = 2.0**-20  # Of the probes' residuals, beside the 2-norm of their terms.
+_TOLERANCE = 2.0**-20  # Of a residual, beside the 2-norm of its terms.
+_SMALLEST_TERM = 2.0**-100  # Its inverse can still be divided by the tolerance.
 
 _substitute = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True)
 
 
+class Leaf(NamedTuple):
+    """Lower triangular matrices with a unit diagonal, and their inverses."""
+
+    matrix: jax.Array
+    inverse: jax.Array
+
+    @classmethod
+    def of(cls, blocks: jax.Array) -> Self:
+        """Reads only what lies below the diagonals of `blocks`."""
+        identity = jnp.broadcast_to(jnp.eye(blocks.shape[-1], dtype=blocks.dtype), blocks.shape)
+        matrix = jnp.tril(blocks, -1) + identity
+        # Inverting by halves is quicker, but leaves a residual that grows with the condition.
+        return cls(matrix, _substitute(matrix, identity))
+
+
+class _Rows(NamedTuple):
+    """A right operand, with each row divided by a power of two that is near its largest value."""
+
+    sizes: jax.Array
+    packed: Panel
+
+    @classmethod
+    def of(cls, x: jax.Array) -> Self:
+        largest = jnp.max(jnp.abs(x), 1, keepdims=True)
+        sizes = scaling.power_of_two(2 * scaling.half_exponent(largest, 0))
+        return cls(sizes, pack(x * (1 / sizes), 0))
+
+    def subtract(self, blocking: Blocking, c: jax.Array, a: jax.Array, window: Window) -> jax.Array:
+        """Returns `c` less a window of the product of `a` and the rows."""
+        return blocking.subtract(c, pack(a * self.sizes.T, 1), self.packed, window)
+
+
 def eliminate(
-    blocking: Blocking, work: jax.Array, panel: jax.Array, start: jax.Array, column: int | jax.Array
+    blocking: Blocking,
+    work: jax.Array,
+    leaf: Leaf,
+    panel: jax.Array,
+    start: jax.Array,
+    column: int | jax.Array,
 ) -> jax.Array:
     """Solves a leaf's rows of `work`, and takes them out of the rows below, from `column` on.
 
-    `panel` holds the columns from `start` on of a lower triangular matrix with a unit diagonal.
+    The leaf is the one at `start`, and `panel` holds the columns that it is a part of.
     """
-    identity = jnp.eye(blocking.leaf, dtype=work.dtype)
-    leaf = jnp.tril(blocking.cut(panel, start, 0), -1) + identity
     rows = blocking.cut(work, start, 0)
     is_active = jnp.arange(work.shape[1], dtype=jnp.int32)[None] >= column
-    b = jnp.where(is_active, rows, 0)
-
-    x = _less_product(blocking, b, identity - invert(leaf), b, Window(column=column))
-    x = redo_if(~_solves(leaf, x, b), x, _substitute, leaf, b)
+    x, solved = _solve(blocking, leaf, jnp.where(is_active, rows, 0), Window(column=column))
     work = lax.dynamic_update_slice_in_dim(work, jnp.where(is_active, x, rows), start, 0)
-    return _less_product(blocking, work, panel, x, Window(start + blocking.leaf, column))
+    return solved.subtract(blocking, work, panel, Window(start + blocking.leaf, column))
 
 
-def _less_product(
-    blocking: Blocking, matrix: jax.Array, a: jax.Array, b: jax.Array, window: Window
-) -> jax.Array:
-    sizes = _row_sizes(b)
-    return blocking.subtract(matrix, pack(a * sizes.T, 1), pack(b * (1 / sizes), 0), window)
+class _Attempt(NamedTuple):
+    number: jax.Array
+    x: jax.Array
+    packed: _Rows
+    residuals: jax.Array
+    is_accurate: jax.Array
 
 
-def _row_sizes(x: jax.Array) -> jax.Array:
-    """Returns a column of powers of two, each up to four times smaller than its row's maximum."""
-    largest = jnp.max(jnp.abs(x), 1, keepdims=True)
-    return scaling.power_of_two(2 * scaling.half_exponent(largest, 0))
+def _solve(blocking: Blocking, leaf: Leaf, b: jax.Array, window: Window) -> tuple[jax.Array, _Rows]:
+    """Returns a leaf's solution, as it is and packed, with a residual as small as substitution's.
 
-
-def _solves(leaf: jax.Array, x: jax.Array, b: jax.Array) -> jax.Array:
-    """Says whether `leaf @ x` is as near to `b` as substitution would bring it.
-
-    A product with the inverse of an ill-conditioned leaf may not be. This is Freivalds' check: the
-    equations are scaled to one size, and added up with signs that are random, but always the same.
+    It multiplies by the leaf's inverse. If the leaf is ill conditioned, that needs a step of
+    iterative refinement. If even that is not enough, the library substitutes.
     """
-    sizes = _row_sizes(x)
-    leaf, x = leaf * sizes.T, x * (1 / sizes)
-    weights = 1 / jnp.max(jnp.abs(leaf), 1, keepdims=True)
-    leaf, b = leaf * weights, b * weights
-    probes = np.random.default_rng(0).choice(np.float32([-1, 1]), (_PROBES, *sizes.shape))
-    # These are sums, because a product of XLA's would round more than the solution has.
-    residuals = jnp.stack([((leaf * v).sum(0)[:, None] * x - v * b).sum(0) for v in probes])
-    squares = (jnp.square(leaf).sum(0)[:, None] * jnp.square(x) + jnp.square(b)).sum(0)
-    return (jnp.abs(residuals).mean(0) <= _TOLERANCE * jnp.sqrt(squares)).all()
+    removed = jnp.eye(blocking.leaf, dtype=b.dtype) - leaf.inverse
+
+    def refine(last: _Attempt) -> _Attempt:
+        x = _Rows.of(last.residuals).subtract(blocking, last.x + last.residuals, removed, window)
+        packed = _Rows.of(x)
+        residuals = packed.subtract(blocking, b, leaf.matrix, window)
+        is_small = _is_small(residuals, leaf.matrix * packed.sizes.T, x * (1 / packed.sizes), b)
+        return _Attempt(last.number + 1, x, packed, residuals, is_small)
+
+    def substitute(matrix: jax.Array, b: jax.Array) -> tuple[jax.Array, _Rows]:
+        return (x := _substitute(matrix, b)), _Rows.of(x)
+
+    unset = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), jax.eval_shape(_Rows.of, b))
+    first = _Attempt(jnp.int32(0), jnp.zeros_like(b), unset, b, jnp.bool(False))
+    last = lax.while_loop(lambda last: ~last.is_accurate & (last.number < 2), refine, first)
+    return redo_if(~last.is_accurate, (last.x, last.packed), substitute, leaf.matrix, b)
+
+
+def _is_small(residuals: jax.Array, a: jax.Array, x: jax.Array, b: jax.Array) -> jax.Array:
+    """Says whether each column of b − a @ x is small, once all equations are scaled to one size."""
+    weights = 1 / jnp.max(jnp.abs(a), 1, keepdims=True, initial=_SMALLEST_TERM)
+    terms = jnp.square(a * weights).sum(0)[:, None] * jnp.square(x) + jnp.square(b * weights)
+    return (jnp.square(residuals * (weights / _TOLERANCE)).sum(0) <= terms.sum(0)).all()

@@ -13,8 +13,6 @@ from pallas_kernels.hardware import Device
 
 T = TypeVar("T")
 
-_SMALLEST_HALF = 128
-
 
 class Blocking(NamedTuple):
     """The size of a leaf, and the device for which the products are traced."""
@@ -44,22 +42,6 @@ def behind_identity(matrix: jax.Array, size: int) -> jax.Array:
     padded = jnp.pad(matrix, [(size, 0), (size, 0)])
     i, j = jnp.indices(padded.shape, jnp.int32)
     return jnp.where((i == j) & (i < size), 1, padded)
-
-
-def join(lower: jax.Array, upper: jax.Array) -> jax.Array:
-    """Returns the diagonal of `lower` and what is below it, with what is above that of `upper`."""
-    return jnp.where(jnp.tri(len(lower), dtype=bool), lower, upper)
-
-
-def invert(lower: jax.Array) -> jax.Array:
-    """Returns the inverses of lower triangular matrices. Both halves are inverted in one batch."""
-    if (half := lower.shape[-1] // 2) < _SMALLEST_HALF:
-        identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
-        return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
-    top, bottom = invert(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
-    side = jnp.matmul(lower[..., half:, :half], top, precision="highest")
-    side = jnp.matmul(bottom, side, precision="highest")
-    return jnp.block([[top, jnp.zeros_like(top)], [-side, bottom]])
 
 
 def redo_if(condition: jax.Array, value: T, redo: Callable[..., T], *operands: jax.Array) -> T:

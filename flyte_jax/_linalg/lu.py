@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flyte_jax._linalg.elimination import eliminate
+from flyte_jax._linalg.elimination import Leaf, eliminate
 from flyte_jax._linalg.leaves import Blocking, behind_identity, redo_if
 from pallas_kernels.gemm.panels import UNIT
 from pallas_kernels.tiers import cdiv
@@ -44,7 +44,8 @@ def _step(blocking: Blocking, start: jax.Array, state: Factors) -> Factors:
     panel, pivots = lax.switch((len(work) - start - 1) // unit, branches, columns, start)
 
     work = lax.dynamic_update_slice_in_dim(_swap_rows(work, start, pivots), panel, start, 1)
-    work = eliminate(blocking, work, panel, start, start + blocking.leaf)
+    leaf = Leaf.of(blocking.cut(panel, start, 0))
+    work = eliminate(blocking, work, leaf, panel, start, start + blocking.leaf)
     return work, lax.dynamic_update_slice_in_dim(all_pivots, start + pivots, start, 0)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flyte_jax._linalg.elimination import eliminate
+from flyte_jax._linalg.elimination import Leaf, eliminate
 from flyte_jax._linalg.leaves import Blocking, behind_identity, redo_if
 from pallas_kernels.gemm.panels import UNIT
 
@@ -37,9 +37,18 @@ def _substitute(
     padding, columns = -len(b) % blocking.leaf, b.shape[1]
     lower, divisors = behind_identity(lower, padding), jnp.pad(diagonal, (padding, 0), "edge")
 
+    def panel(start: jax.Array) -> jax.Array:
+        return blocking.cut(lower, start, 1) / blocking.cut(divisors, start, 0)[None]
+
+    def block(start: jax.Array) -> jax.Array:
+        return blocking.cut(lower, start, 0, 1) / blocking.cut(divisors, start, 0)[None]
+
+    starts = range(0, len(lower), blocking.leaf)
+    leaves = Leaf.of(jnp.stack([block(jnp.int32(start)) for start in starts]))
+
     def step(start: jax.Array, work: jax.Array) -> jax.Array:
-        panel = blocking.cut(lower, start, 1) / blocking.cut(divisors, start, 0)[None]
-        return eliminate(blocking, work, panel, start, 0)
+        leaf = jax.tree.map(lambda stack: stack[start // blocking.leaf], leaves)
+        return eliminate(blocking, work, leaf, panel(start), start, 0)
 
     work = blocking.walk(len(lower), step, jnp.pad(b, [(padding, 0), (0, -columns % UNIT)]))
     return work[padding:, :columns] / diagonal[:, None]

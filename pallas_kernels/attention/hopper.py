@@ -15,6 +15,8 @@ from pallas_kernels.hopper import WGMMA_ROWS
 
 Saved = Sequence[jax.Array]  # The result, and each query's largest score and log of its total.
 
+_LARGEST_GROUP = 4  # Of query heads to a key head, for which one query needs no tensor core.
+
 
 def obstacle(inputs: Inputs, options: Options) -> str | None:
     """Says why the kernels cannot run this attention, if they cannot."""
@@ -28,6 +30,10 @@ def obstacle(inputs: Inputs, options: Options) -> str | None:
 
 
 def forward(options: Options, inputs: Inputs) -> Saved:
+    if inputs.query.shape[1] == 1 and inputs.query.shape[2] <= _LARGEST_GROUP * inputs.key.shape[2]:
+        from pallas_kernels.attention import one_query  # Here, because Pallas is slow to import.
+
+        return one_query.forward(options, inputs)
     queries, padded = inputs.query.shape[1], _at_least_a_tile(inputs)
     batch, rows, heads, _ = padded.query.shape
     numbers = (batch, heads, rows)

@@ -9,7 +9,6 @@ No sum is shared between programs, so the results repeat bit for bit.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,19 +16,17 @@ import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from pallas_kernels.attention import passes, pipeline
 from pallas_kernels.attention.passes import Terms
 from pallas_kernels.attention.pipeline import Step, Stored, Tile
 from pallas_kernels.attention.schedule import Schedule, Scratch
+from pallas_kernels.attention.softmax import Running, divisor, exp
 from pallas_kernels.gpu.ring import Ref, store_unoptimized
 from pallas_kernels.hopper import WGMMA_ROWS, tiles
 from pallas_kernels.hopper.layouts import WGMMA, WGMMA_SCALARS
 from pallas_kernels.hopper.tiles import COLUMNS, ROWS
-
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 class Refs(NamedTuple):
@@ -62,21 +59,16 @@ def forward(
     """Makes the result, and each query's largest score and the logarithm of its total share."""
 
     def work(tile: Tile) -> None:
-        def take(
-            step: Step, k: Terms, v: Terms, state: tuple[jax.Array, ...]
-        ) -> tuple[jax.Array, ...]:
-            before, total, mixed = state
+        def take(step: Step, k: Terms, v: Terms, before: Running) -> Running:
             pairs = _Pairs(tile, step)
             scores = pairs.scores(refs, scale, k)
-            largest = jnp.maximum(before, scores.max(axis=1))
-            shares = pairs.once(_exp(scores - tiles.spread(largest, schedule.span)))
-            fade = _exp(before - largest)
-            mixed = passes.add_mix(mixed * tiles.spread(fade, schedule.size), shares, v)
-            return largest, total * fade + shares.sum(axis=1), mixed
+            largest, fade = before.rise(scores.max(axis=1))
+            shares = pairs.once(exp(scores - tiles.spread(largest, schedule.span)))
+            mixed = passes.add_mix(before.mixed * tiles.spread(fade, schedule.size), shares, v)
+            return Running(largest, before.total * fade + shares.sum(axis=1), mixed)
 
-        none = plgpu.layout_cast(jnp.zeros(WGMMA_ROWS, jnp.float32), WGMMA.reduce(1))
-        largest, total, mixed = tile.fold(take, (none + _LOWEST, none, tiles.zeros(schedule.size)))
-        total = jnp.where(total == 0, 1, total)  # The row is wholly masked, and gets zeros.
+        largest, total, mixed = tile.fold(take, Running.empty((WGMMA_ROWS, schedule.size), WGMMA))
+        total = divisor(total)
         tile.store(outs[0], mixed * tiles.spread(1 / total, schedule.size))
         for out, numbers in zip(outs[1:], (largest, jnp.log(total)), strict=True):
             store_unoptimized(_per_query(tile, out), numbers)
@@ -198,8 +190,4 @@ def _per_query(tile: Tile, numbers: Ref) -> Ref:
 
 
 def _shares(scores: jax.Array, offsets: Sequence[jax.Array]) -> jax.Array:
-    return _exp(functools.reduce(jnp.subtract, offsets, scores))
-
-
-def _exp(x: jax.Array) -> jax.Array:
-    return jnp.exp2(x * math.log2(math.e))
+    return exp(functools.reduce(jnp.subtract, offsets, scores))

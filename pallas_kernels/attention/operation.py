@@ -104,14 +104,8 @@ def _obstacle(problem: tuple[Call, Inputs], _: Device) -> str | None:
     return hopper.obstacle(inputs, call.options) or mesh_obstacle(*jax.tree.leaves(inputs))
 
 
-def _drawback(problem: tuple[Call, Inputs], _: Device) -> str | None:
-    if problem[1].query.shape[1] == 1:
-        return "it reads the keys and values of one query at full bandwidth"
-    return None
-
-
 _BACKENDS = (
-    Backend("mosaic_gpu", _by_kernels, dispatch.HOPPER, _obstacle, _drawback),
+    Backend("mosaic_gpu", _by_kernels, dispatch.HOPPER, _obstacle),
     Backend("xla", _by_twin),
 )
 

@@ -54,6 +54,14 @@ def context(backend, values):
 CAUSAL = {"is_causal": True}
 SMALL = {"batch": 1, "heads": 1, "key_heads": 1}
 CASES = {
+    "token": SMALL
+    | {
+        "queries": 1,
+        "keys": 150,
+        "heads": 2,
+        "mask": (1, 2, 1, 150),
+        "kinds": ("flyte24", "float32"),
+    },
     "whole tiles": SMALL | {"queries": 128, "keys": 128, "size": 64},
     "ragged, causal": SMALL | {"queries": 135, "keys": 131, "options": CAUSAL},
     "grouped flytes": SMALL
@@ -68,6 +76,8 @@ CASES = {
     "short": SMALL | {"queries": 5, "keys": 9, "bias": (1, 1, 1, 9), "options": CAUSAL},
 }
 LARGER = {
+    "token, split keys": {"queries": 1, "keys": 1100, "size": 128, "bias": (2, 1, 1, 1100)},
+    "token, large group": {"queries": 1, "keys": 99, "heads": 16},
     "more keys, causal": {"queries": 200, "keys": 517, "size": 64, "options": CAUSAL},
     "more queries, causal": {
         "queries": 601,

@@ -23,7 +23,9 @@ EPS = 2.0**-24
 @contextlib.contextmanager
 def small_leaves(leaf):
     jax.clear_caches()
-    with mock.patch.multiple(choice, _LEAF=leaf, objection=lambda *_: None):
+    with mock.patch.multiple(
+        choice, _LEAVES=dict.fromkeys(choice.BLOCKED, (leaf,)), objection=lambda *_: None
+    ):
         yield
     jax.clear_caches()
 
