@@ -74,7 +74,6 @@ def eliminate(
 
 
 class _Attempt(NamedTuple):
-    number: jax.Array
     x: jax.Array
     packed: _Rows
     residuals: jax.Array
@@ -89,19 +88,19 @@ def _solve(blocking: Blocking, leaf: Leaf, b: jax.Array, window: Window) -> tupl
     """
     removed = jnp.eye(blocking.leaf, dtype=b.dtype) - leaf.inverse
 
-    def refine(last: _Attempt) -> _Attempt:
-        x = _Rows.of(last.residuals).subtract(blocking, last.x + last.residuals, removed, window)
+    def corrected(guess: jax.Array, residuals: jax.Array) -> _Attempt:
+        """`guess` has had `residuals` added as if the leaf were the identity."""
+        x = _Rows.of(residuals).subtract(blocking, guess, removed, window)
         packed = _Rows.of(x)
         residuals = packed.subtract(blocking, b, leaf.matrix, window)
         is_small = _is_small(residuals, leaf.matrix * packed.sizes.T, x * (1 / packed.sizes), b)
-        return _Attempt(last.number + 1, x, packed, residuals, is_small)
+        return _Attempt(x, packed, residuals, is_small)
 
     def substitute(matrix: jax.Array, b: jax.Array) -> tuple[jax.Array, _Rows]:
         return (x := _substitute(matrix, b)), _Rows.of(x)
 
-    unset = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), jax.eval_shape(_Rows.of, b))
-    first = _Attempt(jnp.int32(0), jnp.zeros_like(b), unset, b, jnp.bool(False))
-    last = lax.while_loop(lambda last: ~last.is_accurate & (last.number < 2), refine, first)
+    first = corrected(b, b)
+    last = redo_if(~first.is_accurate, first, lambda x: corrected(x.x + x.residuals, x.residuals))
     return redo_if(~last.is_accurate, (last.x, last.packed), substitute, leaf.matrix, b)
 
 

@@ -86,7 +86,7 @@ class MemoryTierManager:
             gates = 0 if fusion.covers("swiglu") else blocks
             manager, norm = manager._place(f"{level}.norm", tier, ops["norm"], state, norms)
             manager, gate = manager._place(f"{level}.swiglu", tier, ops["swiglu"], inner, gates)
-            if workload.local_mixing:  # XLA reads each cell's neighbours from HBM, through L2.
+            if workload.local_mixing:  # The library's convolution reads and writes HBM.
                 manager, _ = manager.alloc_dram(
                     f"{level}.local", 2 * state * dtype.itemsize, blocks
                 )

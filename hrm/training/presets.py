@@ -61,7 +61,7 @@ _QUICK = Preset(
         "loss_type": "softmax_cross_entropy",
     },
     recipe={
-        "steps": 12_000,
+        "steps": 13_000,
         "batch_size": 204,  # Its rows are then just under 128 for each of 132 cores.
         "lr": 1e-3,
         "weight_decay": 0.1,
@@ -69,8 +69,10 @@ _QUICK = Preset(
         "puzzle_emb_lr": 3e-4,
         "puzzle_emb_weight_decay": 0.1,
         "lr_warmup_steps": 100,
-        "lr_min_ratio": 0.0,
-        "average_decay": 0.998,
+        # As the rate nears zero, the model stops revising its answers to puzzles that it has not
+        # solved, and solves a third fewer. So the average removes the noise instead.
+        "lr_min_ratio": 0.25,
+        "average_decay": 0.999,
         "clip_norm": 1.0,
         "auxiliary_loss": 0.3,
         "feedback_noise": 0.15,
@@ -93,6 +95,7 @@ _QUICK_MAZE = Preset(
         "normed_mlp": False,
         "answer_feedback": False,
         "halt_max_steps": 8,
+        "halt_exploration_prob": 0.5,
     },
     recipe={**_QUICK.recipe, "steps": 8000, "batch_size": 32, "feedback_noise": 0.0},
     validate_every=2000,

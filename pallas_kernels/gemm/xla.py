@@ -84,9 +84,16 @@ def _run(call: Call, device: Device, a: Matrix, b: Matrix) -> jax.Array:
             default=lambda a, b: scheme.multiply(a, b, out_dtype).astype(out_dtype),
         )
 
-    if call.problem.is_gram:
-        return triangle.lower(multiply, functools.partial(_is_worth_skipping, scheme, device), a)
-    return multiply(a, b)
+    if not call.problem.is_gram:
+        return multiply(a, b)
+    pays = functools.partial(_is_worth_skipping, scheme, device)
+    by_halves = functools.partial(triangle.by_halves, multiply, pays)
+    is_float64 = isinstance(scheme, FloatArithmetic) and call.problem.is_wide
+    if not is_float64 or not pays(triangle.quarter(a)):
+        return by_halves(a)
+    return lax.platform_dependent(
+        a, cuda=lambda a: triangle.by_syrk(a).astype(out_dtype), default=by_halves
+    )
 
 
 def _is_worth_skipping(scheme: XlaScheme, device: Device, quarter: Problem) -> bool:

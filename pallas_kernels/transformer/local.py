@@ -1,9 +1,8 @@
 """Local mixing: a 3 × 3 depthwise convolution over the positions that make a square grid."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 TAPS = 9
 
@@ -15,11 +14,14 @@ def mix_locally(x: jax.Array, taps: jax.Array, side: int) -> jax.Array:
     `taps`, (9, hidden), has each feature's weights in the same order. Beyond the edge lie zeros.
     """
     prefix, cells = jnp.split(x, [x.shape[1] - side * side], axis=1)
-    framed = jnp.pad(cells.reshape(len(x), side, side, -1), [(0, 0), (1, 1), (1, 1), (0, 0)])
-    mixed = sum(
-        framed[:, i : i + side, j : j + side].astype(jnp.float32) * tap[None, None, None]
-        for tap, (i, j) in zip(
-            taps.astype(jnp.float32), itertools.product(range(3), repeat=2), strict=True
-        )
+    # As shifted sums in XLA, this and its gradient take three times as long as in cuDNN.
+    mixed = lax.conv_general_dilated(
+        cells.reshape(len(x), side, side, x.shape[2]),
+        taps.reshape(3, 3, 1, -1),
+        window_strides=(1, 1),
+        padding="SAME",
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=x.shape[2],
+        precision="highest",
     )
-    return jnp.concatenate([prefix, jnp.reshape(mixed, cells.shape).astype(x.dtype)], axis=1)
+    return jnp.concatenate([prefix, mixed.reshape(cells.shape)], axis=1)

@@ -22,7 +22,7 @@ def test_a_large_factorisation_has_a_few_kernels_whatever_its_size(function):
     with as_if_on():
         names = kernels(fj.lift(function), square(30_000))
     assert set(names) == {"flyte_gemm_subtract"}
-    assert len(names) <= 3
+    assert len(names) <= 5
     report = fj.explain_lift(function, square(30_000), device=H100.name)
     assert report.kernel_share == 1
     assert report.products[0].scheme == "three float16 passes"

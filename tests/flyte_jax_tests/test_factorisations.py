@@ -72,11 +72,8 @@ def wide(*arrays):
 
 
 def assert_as_good(ours, theirs):
-    open("/tmp/errs", "a").write(
-        f"{__import__('os').environ['PYTEST_CURRENT_TEST'][-70:]} {ours / EPS:.1f} {theirs / EPS:.1f}\n"
-    )
     """A backward error is within a few roundings of the library's. LAPACK's tests allow 30 n."""
-    assert ours <= 2 * theirs + 12 * EPS, (ours / EPS, theirs / EPS)
+    assert ours <= 2 * theirs + EPS, (ours / EPS, theirs / EPS)
 
 
 POSITIVE = {

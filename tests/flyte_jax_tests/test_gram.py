@@ -73,7 +73,10 @@ def test_xla_makes_little_more_than_half_of_it(x64, kind, tolerance):
         result = lifted(x)
     jax.clear_caches()
     dots = equations(jax.extend.core.jaxpr_as_fun(product.params["program"]), x, x)
-    made = sum(e.outvars[0].aval.size for e in dots if e.primitive.name == "cond")
+    conds = [
+        e for e in dots if e.primitive.name == "cond" and len(e.invars) > 2
+    ]  # Of two operands.
+    made = sum(e.outvars[0].aval.size for e in conds)
     assert 0.5 < made / 101**2 < 0.6
     assert result.dtype == kind
     assert error(result, values @ values.T) < tolerance
@@ -161,3 +164,13 @@ def test_a_large_one_at_highest(is_refused):
     assert fj.explain_lift(function, jnp.asarray(x)).kernel_share == 1
     assert_hermitian(result := jax.jit(fj.lift(function))(x))
     assert error(result, x.astype(np.float64) @ x.T) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["float64", "flyte48"])
+def test_a_large_one_in_float64_is_cublas_syrk(x64, kind):
+    x, values = operand((1200, 3001), kind)
+    function = jax.jit(fj.lift(lambda x: x.T @ x))
+    assert "syrk" in function.lower(x).as_text()
+    assert_hermitian(result := function(x))
+    assert error(result, values.T @ values) < 1e-14
