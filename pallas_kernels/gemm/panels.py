@@ -8,6 +8,7 @@ The part to update is given by traced numbers. Every step of a factorisation the
 kernel, however much of the matrix is left.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -83,6 +84,7 @@ def subtract_product(
     return dispatch.choose(_BACKENDS, problem, device, None).run(problem, matrix, a, b, numbers)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))  # Products of one shape then share a kernel.
 def _on_hopper(
     problem: Problem, device: Device, matrix: jax.Array, a: Panel, b: Panel, window: jax.Array
 ) -> jax.Array:

@@ -25,7 +25,8 @@ def kernel(body: Callable[..., None], in_place: int = 0, **options: Any) -> Call
         with jax.enable_x64(False):
             if not in_place:
                 return plgpu.kernel(body, **options)(*arrays)
-            refs = list(map(jax.new_ref, arrays[-in_place:]))
+            # Given a slice, XLA would point the kernel at the whole array, and lose the aliasing.
+            refs = list(map(jax.new_ref, lax.optimization_barrier(arrays[-in_place:])))
             plgpu.kernel(body, **options)(*arrays[:-in_place], *refs)
             return list(map(jax.freeze, refs))
 

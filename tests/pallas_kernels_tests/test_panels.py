@@ -53,3 +53,18 @@ def test_a_gram_product_changes_only_the_lower_triangle(backend, start):
     a = np.where(np.arange(768)[:, None] < start, 0, a.astype(np.float64))
     bound = 1e-6 * np.tril(np.abs(a) @ np.abs(a.T))
     assert (np.abs(result - (matrix - np.tril(a @ a.T))) <= bound).all()
+
+
+@pytest.mark.parametrize("backend", ["xla", GPU])
+def test_the_matrix_may_be_a_slice_of_another_in_a_loop(backend):
+    a, b, stack = normal(256, 64), normal(64, 512), normal(512, 512)
+
+    def subtract(device, stack, a, b):
+        def step(i, total):
+            rows = jax.lax.dynamic_slice_in_dim(stack, 256 * i, 256)
+            return total + subtract_product(rows, pack(a, 1), pack(b, 0), Window(), device)
+
+        return jax.lax.fori_loop(0, 2, step, np.zeros((256, 512), np.float32))
+
+    exact = stack[:256] + stack[256:] - 2 * a.astype(np.float64) @ b
+    np.testing.assert_allclose(run(backend, subtract, stack, a, b), exact, atol=1e-4)
