@@ -97,7 +97,7 @@ _QUICK_MAZE = Preset(
         "halt_max_steps": 8,
         "halt_exploration_prob": 0.5,
     },
-    recipe={**_QUICK.recipe, "steps": 8000, "batch_size": 32, "feedback_noise": 0.0},
+    recipe={**_QUICK.recipe, "steps": 7200, "batch_size": 32, "feedback_noise": 0.0},
     validate_every=2000,
 )
 

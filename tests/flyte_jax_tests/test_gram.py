@@ -169,7 +169,7 @@ def test_a_large_one_at_highest(is_refused):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["float64", "flyte48"])
 def test_a_large_one_in_float64_is_cublas_syrk(x64, kind):
-    x, values = operand((1200, 3001), kind)
+    x, values = operand((2400, 3001), kind)
     function = jax.jit(fj.lift(lambda x: x.T @ x))
     assert "syrk" in function.lower(x).as_text()
     assert_hermitian(result := function(x))
