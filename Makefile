@@ -23,6 +23,7 @@ RUN := $(VENV)/bin/python -m
 
 # The demo's model is so small that a GPU would spend longer compiling than a CPU does training.
 HRM := JAX_PLATFORMS=cpu $(RUN) hrm
+PUZZLE := .3....8.5...82...1.6...53.42...314..1...96.....42..........96....8.........7...58
 
 # Packages are compiled on first import. Without that cache, each process would lose seconds to JAX.
 unexport PYTHONDONTWRITEBYTECODE
@@ -31,6 +32,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/ready
 	$(RUN) benchmarks.demo
+	echo $(PUZZLE) | $(HRM) solve
 	rm -rf build/demo
 	$(HRM) data --generate=sudoku4 --count=5000 --test_count=1000 --out=build/demo/data
 	$(HRM) train --preset=tiny --data=build/demo/data --out=build/demo/run

@@ -22,12 +22,13 @@ for pattern in "flyte_jax/py.typed", "hrm/py.typed", "pallas_kernels/py.typed", 
 assert fj.__version__ == metadata.version("flyte-jax"), f"the version is {fj.__version__}"
 
 
-def check_command(command: str, status: int, expected: str) -> None:
+def check_command(command: str, status: int, expected: str, given: str = "") -> None:
     script, *arguments = command.split()
     environment = {"JAX_PLATFORMS": "cpu", "PATH": os.environ["PATH"]}  # No PYTHONPATH.
     done = subprocess.run(
         [Path(sys.prefix, "bin", script), *arguments],
         env=environment,
+        input=given,
         capture_output=True,
         text=True,
     )
@@ -39,6 +40,8 @@ def check_command(command: str, status: int, expected: str) -> None:
 check_command("flyte-jax --version", 0, f"flyte-jax {fj.__version__}")
 check_command("flyte-jax tune", 1, "error: There is nothing to time here")
 check_command("hrm train --help", 0, "--preset")
+puzzle = ".3....8.5...82...1.6...53.42...314..1...96.....42..........96....8.........7...58"
+check_command("hrm solve", 0, "obeys the rules, keeps the clues", puzzle)
 
 x, w = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
 product = jax.jit(fj.matmul)(x, fj.encode(w, fj.flyte24))

@@ -12,6 +12,8 @@ from hrm.model import forward
 from hrm.tiers.memory import MemoryTierManager, Plan
 from hrm.training.presets import DEFAULT, PRESETS
 
+CHECKPOINT_HELP = "Read this run's best checkpoint, or name its `best` or `latest` folder."
+
 
 def path(text: str) -> str:
     """The type of a flag that names a file or folder. It refuses what an unset variable leaves."""
@@ -26,8 +28,7 @@ def given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
 
 
 def define_checkpoint(parser: Parser) -> None:
-    help = "Read this run's best checkpoint, or name the `best` or `latest` folder inside the run."
-    parser.add_flag("checkpoint", path, help, required=True, once=True)
+    parser.add_flag("checkpoint", path, CHECKPOINT_HELP, required=True, once=True)
 
 
 def define_fields(parser: Parser, cls: Any, names: Collection[str]) -> None:

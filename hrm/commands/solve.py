@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flyte_jax.internal import Parser, printable
-from hrm import data, tasks
+from hrm import data, pretrained, tasks
 from hrm.checkpoints.checkpoint import Checkpoint, load_checkpoint, locate, read_header
 from hrm.commands import options, thinking
 from hrm.config import Config
@@ -41,7 +41,8 @@ def define_flags(parser: Parser) -> None:
     parser.usage = "%(prog)s [FLAGS] [FILE ...]"
     help = "Read the puzzles in these files. Default: standard input."
     parser.add_argument("files", nargs="*", metavar="FILE", help=help)
-    options.define_checkpoint(parser)
+    help = f"{options.CHECKPOINT_HELP} Default: the package's own model for 9x9 Sudoku."
+    parser.add_flag("checkpoint", options.path, help, once=True)
     parser.add_flag("trace", bool, "Show the answer after each segment, up to the halt.", False)
     help = "For ARC, name the dataset that the model was trained on."
     parser.add_flag("data", options.path, help)
@@ -49,7 +50,7 @@ def define_flags(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    path, files = args.checkpoint, args.files
+    path, files = args.checkpoint or pretrained.SUDOKU, args.files
     header = read_header(locate(path)[0])  # The weights may be large, so the puzzles come first.
     task, config = _task_of(header), thinking.config(args, header.config)
     thinking.symmetries(args, task, config)  # A refusal must not wait for the puzzles.
