@@ -64,7 +64,7 @@ class Config:
     H_dtype: str | None = setting("This overrides `forward_dtype` in the slow H level.", None)
     L_dtype: str | None = setting("This overrides `forward_dtype` in the fast L level.", None)
     cudnn_attention: bool = setting(
-        "If this is set, bfloat16 attention may use our kernel or cuDNN, not only XLA.", True
+        "If this is set, attention may use our kernels or cuDNN, not only XLA.", True
     )
     architecture: str = setting(
         "This lies between the embeddings and the heads: hrm, trm or your own.", "hrm"

@@ -56,7 +56,7 @@ class MemoryTierManager:
         Args:
           workload: From `hrm.workload`.
           routing: "L" or "H" puts both levels in that memory tier. "split" puts the L level in the
-            L tier and the H level in the H tier. The L tier fuses bfloat16 as far as it fits.
+            L tier and the H level in the H tier. The L tier fuses as far as it fits.
           implementation: The back end that must run, or None for the fastest that applies.
         """
         if routing not in get_args(Routing):
@@ -74,10 +74,9 @@ class MemoryTierManager:
         manager, levels = self, []
         for level, blocks in ("L", workload.l_blocks), ("H", workload.h_blocks):
             tier, fusion = Tier(level if routing == "split" else routing), transformer.Fusion()
-            # At full precision the products need all the registers for their own sums.
-            may_fuse = workload.is_bfloat16(level) and implementation in (None, "mosaic_gpu")
-            if tier is Tier.L and may_fuse:
-                for part, needs in transformer.fused_needs(workload.layer).items():
+            if tier is Tier.L and implementation in (None, "mosaic_gpu"):
+                fused = transformer.fused_needs(workload.layer, workload.is_bfloat16(level))
+                for part, needs in fused.items():
                     if not fusion.covers(part):
                         manager, setting = manager._fuse(f"{level}.{needs.name}", needs, blocks)
                         fusion = fusion._replace(**{part: setting})

@@ -4,6 +4,7 @@ import numpy as np
 
 from pallas_kernels.rowwise import rms_norm, swiglu, transfer
 from pallas_kernels.rowwise.rows import RowOp
+from pallas_kernels.transformer.attention import float32
 from pallas_kernels.transformer.attention import operation as attention
 from pallas_kernels.transformer.linear import mlp, normed, plain
 from pallas_kernels.transformer.mixer import operation as mixer
@@ -11,11 +12,14 @@ from pallas_kernels.transformer.needs import LayerShape, Needs
 from pallas_kernels.transformer.tail import operation as tail
 
 
-def fused_needs(shape: LayerShape) -> dict[str, Needs]:
-    """Returns the needs of each fused operation in a bfloat16 layer, by its field in `Fusion`.
+def fused_needs(shape: LayerShape, is_bfloat16: bool) -> dict[str, Needs]:
+    """Returns the needs of each fused operation in a layer, by its field in `Fusion`.
 
     Plan them in this order, and leave out what `Fusion.covers` by then.
     """
+    if not is_bfloat16:  # The products then need all the registers for their own sums.
+        own = float32.needs(shape)
+        return {"float32_attention": own} if own else {}
     mixing: dict[str, Needs | None]
     if shape.mixer_intermediate:
         mixing = {"mixer": mixer.needs(shape)}

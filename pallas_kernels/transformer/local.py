@@ -22,6 +22,6 @@ def mix_locally(x: jax.Array, taps: jax.Array, side: int) -> jax.Array:
         padding="SAME",
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         feature_group_count=x.shape[2],
-        precision="highest",
+        precision="highest" if x.dtype == jnp.float32 else "default",
     )
     return jnp.concatenate([prefix, mixed.reshape(cells.shape)], axis=1)

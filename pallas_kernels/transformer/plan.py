@@ -28,6 +28,7 @@ class Fusion(NamedTuple):
     qkv: Config | None = None
     mixer: int | None = None  # Its stages.
     tail: bool | None = None
+    float32_attention: bool | None = None  # All the others are for bfloat16.
 
     def covers(self, part: str) -> bool:
         """Says whether a fused kernel does the work of a field: its own, or else the tail."""
@@ -65,8 +66,9 @@ class LayerPlan:
         branch for each back end, however many operations they hold.
         """
         device = hardware.target(h)
-        if self.fusion == _UNFUSED or h.dtype != jnp.bfloat16 or not h.size:
-            return layers(LayerKernels(dataclasses.replace(self, fusion=_UNFUSED), device), h)
+        unfused = Fusion(float32_attention=self.fusion.float32_attention)  # That picks for itself.
+        if self.fusion == unfused or h.dtype != jnp.bfloat16 or not h.size:
+            return layers(LayerKernels(dataclasses.replace(self, fusion=unfused), device), h)
         problem = _LayerProblem(self, layers, mesh_obstacle(h))
         return dispatch.choose(_BACKENDS, problem, device, self.implementation).run(problem, h)
 

@@ -1,5 +1,6 @@
 """The fused block: the plan selects it or says why not, and it computes what XLA does."""
 
+import dataclasses
 import functools
 import re
 
@@ -102,10 +103,32 @@ def test_a_narrow_block_is_three_launches_if_its_tail_fits(width):
     assert f"there are {NO_TAIL:,}" in spills(small)["L.tail"]
 
 
-def test_full_precision_and_xlas_attention_are_not_fused():
+def test_float32_fuses_only_its_attention_and_xlas_attention_is_not_fused():
     mixed = plan_for(hrm.Config(81, 11, L_dtype="float32"))
-    assert (mixed.L.fusion, mixed.H.fusion) == (Fusion(), plan_for(PUBLISHED).H.fusion)
-    assert plan_for(hrm.Config(81, 11, cudnn_attention=False)).L.fusion.attention is None
+    assert mixed.L.fusion == Fusion(float32_attention=True)
+    assert mixed.H.fusion == plan_for(PUBLISHED).H.fusion
+    in_xla = plan_for(hrm.Config(81, 11, L_dtype="float32", cudnn_attention=False))
+    assert (in_xla.L.fusion, in_xla.H.fusion.attention) == (Fusion(), None)
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("heads", "routing", "budget", "spill"),
+    [
+        (2, "L", 232_448, None),
+        (2, "H", 232_448, None),
+        (2, "L", 9999, "there are 9,999"),
+        (8, "L", 232_448, "a head has 16 features"),
+    ],
+)
+def test_float32_attention_runs_on_the_kernels_where_it_is_planned(heads, routing, budget, spill):
+    config = dataclasses.replace(CONFIG, forward_dtype="float32", num_heads=heads)
+    plan = plan_for(config, routing, budget=budget)
+    with as_if_on():
+        text = cuda_text(functools.partial(gradient, config, plan), *shapes(config))
+    is_fused = any("attention" in name for name in kernels_in(text))
+    assert is_fused == (routing == "L" and not spill)
+    assert spill in spills(plan)["L.attention"] if spill else "L.attention" not in spills(plan)
 
 
 @pytest.mark.lowering

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import platforms
-from pallas_kernels.transformer.attention import rope_table, twin
+from pallas_kernels.transformer.attention import float32, rope_table, twin
 from pallas_kernels.transformer.attention.rope_table import Rotary
 from pallas_kernels.transformer.attention.schedule import (
     HEAD_SIZE,
@@ -41,6 +41,9 @@ def attend(
       qk_eps: If given, each head's queries and keys get an RMSNorm with this epsilon and no gain,
         before they are rotated.
     """
+    if qkv.dtype == jnp.float32:
+        mixed = float32.attend(kernels.plan, *twin.split_heads(qkv, heads, rotary, qk_eps))
+        return mixed.reshape(*qkv.shape[:2], qkv.shape[2] // 3)
     stages = kernels.plan.fusion.attention
     if stages is None:
         return twin.attend(kernels.device, qkv, heads, rotary, allow_cudnn, qk_eps)

@@ -7,10 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import dispatch, hardware
-from pallas_kernels.attention import operation as float32_attention
-from pallas_kernels.attention.problem import Inputs, Options
 from pallas_kernels.dispatch import Backend, Target
-from pallas_kernels.gemm.problem import Matrix
 from pallas_kernels.hardware import Device
 from pallas_kernels.transformer.attention.rope_table import Rotary
 
@@ -23,20 +20,22 @@ def attend(
     allow_cudnn: bool,
     qk_eps: float | None,
 ) -> jax.Array:
-    """Returns what `attention.attend` does, for any type and any even size of head."""
+    """Returns what `attention.attend` does, in bfloat16, for any even size of head."""
+    q, k, v = split_heads(qkv, heads, rotary, qk_eps)
+    problem = jax.ShapeDtypeStruct(q.shape, q.dtype)
+    choice = dispatch.choose((CUDNN, XLA), problem, device, None if allow_cudnn else "xla")
+    return choice.run(problem, q, k, v).reshape(*qkv.shape[:2], qkv.shape[2] // 3)
+
+
+def split_heads(
+    qkv: jax.Array, heads: int, rotary: Rotary | None, qk_eps: float | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the normed and rotated queries and keys, and the values."""
     batch, positions, width = qkv.shape
     q, k, v = jnp.split(qkv.reshape(batch, positions, 3 * heads, width // (3 * heads)), 3, axis=2)
     if qk_eps is not None:
         q, k = _norm(q, qk_eps), _norm(k, qk_eps)
-    if rotary:
-        q, k = _rotate(q, rotary), _rotate(k, rotary)
-    if q.dtype == jnp.float32:
-        options = Options(q.shape[-1] ** -0.5, implementation=None if allow_cudnn else "xla")
-        mixed = float32_attention.attend(Inputs(q, Matrix((k,)), Matrix((v,))), options)
-        return mixed.reshape(batch, positions, width // 3)
-    problem = jax.ShapeDtypeStruct(q.shape, q.dtype)
-    choice = dispatch.choose((CUDNN, XLA), problem, device, None if allow_cudnn else "xla")
-    return choice.run(problem, q, k, v).reshape(batch, positions, width // 3)
+    return (_rotate(q, rotary), _rotate(k, rotary), v) if rotary else (q, k, v)
 
 
 def _norm(x: jax.Array, eps: float) -> jax.Array:
@@ -59,8 +58,7 @@ def in_xla(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     """Returns softmax(q kᵀ / √size) v. All four are (batch, positions, heads, size)."""
 
     def contract(subscripts: str, x: jax.Array, y: jax.Array) -> jax.Array:
-        precision = "highest" if x.dtype == jnp.float32 else "default"  # Or a GPU would use TF32.
-        return jnp.einsum(subscripts, x, y, precision=precision, preferred_element_type=jnp.float32)
+        return jnp.einsum(subscripts, x, y, precision="default", preferred_element_type=jnp.float32)
 
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     shares = jax.nn.softmax(contract("bhqd,bhkd->bhqk", q, k) * q.shape[-1] ** -0.5)
