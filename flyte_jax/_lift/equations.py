@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
+import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
@@ -59,3 +60,8 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 def types(atoms: Sequence[Any]) -> list[Any]:
     return [atom.aval for atom in atoms]
+
+
+def is_symbolic(array_types: Sequence[Any]) -> bool:
+    """Says whether any of them has a size that `jax.export` leaves open."""
+    return any(jax.export.is_symbolic_dim(size) for x in array_types for size in x.shape)

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from flyte_jax._lift.equations import Links, types
+from flyte_jax._lift.equations import Links, is_symbolic, types
 from flyte_jax._lift.interpreter import Interpreter
 from flyte_jax._linalg import choice
 from flyte_jax._ops.view import View
@@ -49,7 +49,10 @@ def factorise(
 ) -> list[View]:
     name = equation.primitive.name
     device = (lift.recorder and lift.recorder.device) or hardware.target(operands)
-    if objection := choice.objection(name, types(equation.invars), device):
+    given = types(equation.invars)
+    if objection := (
+        "its shape is symbolic" if is_symbolic(given) else choice.objection(name, given, device)
+    ):
         return lift.run_decoded(
             equation, operands, why=f"It is left as it is, because {objection}."
         )

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from flyte_jax._array import as_matrix
-from flyte_jax._lift.equations import Links, types
+from flyte_jax._array import FlyteArray, as_matrix
+from flyte_jax._formats import flyte16
+from flyte_jax._lift.equations import Links, is_symbolic, types
 from flyte_jax._lift.interpreter import Interpreter
 from flyte_jax._ops import contraction
 from flyte_jax._ops.view import View
@@ -40,7 +41,7 @@ def dot_general(
     precision = "highest" if _names_highest(equation) else lift.precision
     if symmetry:
         # One pass multiplies float16 values exactly.
-        precision = "tensorfloat32" if result.dtype == jnp.float16 else precision
+        precision = "tensorfloat32" if a.type.dtype == result.dtype == jnp.float16 else precision
         plan, b = contraction.plan_gram(a, numbers, result, precision, symmetry), a
     else:
         plan = contraction.plan(a, b, numbers, result, precision, _is_swapped(equation, links))
@@ -70,6 +71,12 @@ def is_needless_cast(equation: JaxprEqn, links: Links) -> bool:
     return widens and all(map(only_multiplies, links.readers[equation.outvars[0]]))
 
 
+def widened(view: View) -> View:
+    """Returns bfloat16 values as a flyte16. Its tap adds up the products' gradients in float32."""
+    narrow = jnp.asarray(view.stored)
+    return view.holding(FlyteArray(flyte16, [narrow], tap=narrow.astype(jnp.float32)))
+
+
 def _symmetry(equation: JaxprEqn, links: Links) -> contraction.Symmetry | None:
     """Says whether it multiplies a matrix by its own transpose, and if so, by which."""
 
@@ -87,7 +94,7 @@ def _symmetry(equation: JaxprEqn, links: Links) -> contraction.Symmetry | None:
     (a, a_conjugate), (b, b_conjugate) = map(origin, equation.invars, contracted, batch)
     left, _ = types(equation.invars)
     rows = (size for axis, size in enumerate(left.shape) if axis not in (*contracted[0], *batch[0]))
-    if a != b or math.prod(rows) < 2:
+    if a != b or is_symbolic([left]) or math.prod(rows) < 2:
         return None
     return "symmetric" if a_conjugate == b_conjugate else "hermitian"
 
@@ -103,6 +110,8 @@ def _obstacle(equation: JaxprEqn, has_flytes: bool = False, is_gram: bool = Fals
         return "it names a dot algorithm"
     if any(map(_is_partial_sum, involved)):
         return "its sharding is reduced or unreduced"
+    if is_symbolic(involved) and _names_highest(equation):
+        return "its shape is symbolic"
     if has_flytes:
         return None
     if max(a.dtype.itemsize, b.dtype.itemsize) <= 2 and not is_gram:

@@ -42,7 +42,7 @@ def apply(lift: Interpreter, equation: JaxprEqn, operands: list[View], links: Li
     if name in _RULES_WITH_LINKS:
         return _RULES_WITH_LINKS[name](lift, equation, operands, links)
     if products.is_needless_cast(equation, links):
-        return operands
+        return list(map(products.widened, operands))
     has_flytes = any(view.is_flyte for view in operands)
     if name in _RULES and (has_flytes or name == "transpose" or _has_products(equation)):
         return _RULES[name](lift, equation, operands)

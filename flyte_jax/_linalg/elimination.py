@@ -1,8 +1,8 @@
 """One step of forward substitution by blocks, which triangular solves and LU have in common.
 
-A product drops what is tiny beside the largest value of its line. So before each product, the rows
-of its right operand are scaled to one size, and the columns of its left operand take up the
-difference. The errors then do not depend on how the system's rows and columns are scaled.
+A product keeps each value to about 2⁻³⁸ of the largest in its line. So the columns of a solution
+may have any sizes, but its rows must be *even*: within 2¹⁶ of each other, or zero. A step says
+whether they were, and if not, the library must do the whole work again.
 """
 
 import functools
@@ -13,11 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from flyte_jax._linalg.leaves import Blocking, redo_if
-from pallas_kernels.gemm import scaling
 from pallas_kernels.gemm.panels import Panel, Window, pack
 
 _TOLERANCE = 2.0**-20  # Of a residual, beside the 2-norm of its terms.
-_SMALLEST_TERM = 2.0**-100  # Its inverse can still be divided by the tolerance.
+_SMALLEST_SHARE = 2.0**-16  # Of the largest among even sizes.
 
 _substitute = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True)
 
@@ -37,21 +36,9 @@ class Leaf(NamedTuple):
         return cls(matrix, _substitute(matrix, identity))
 
 
-class _Rows(NamedTuple):
-    """A right operand, with each row divided by a power of two that is near its largest value."""
-
-    sizes: jax.Array
-    packed: Panel
-
-    @classmethod
-    def of(cls, x: jax.Array) -> Self:
-        largest = jnp.max(jnp.abs(x), 1, keepdims=True)
-        sizes = scaling.power_of_two(2 * scaling.half_exponent(largest, 0))
-        return cls(sizes, pack(x * (1 / sizes), 0))
-
-    def subtract(self, blocking: Blocking, c: jax.Array, a: jax.Array, window: Window) -> jax.Array:
-        """Returns `c` less a window of the product of `a` and the rows."""
-        return blocking.subtract(c, pack(a * self.sizes.T, 1), self.packed, window)
+def is_even(sizes: jax.Array) -> jax.Array:
+    """Says whether the magnitudes that are not zero are all near the largest."""
+    return ((sizes == 0) | (sizes >= _SMALLEST_SHARE * sizes.max())).all()
 
 
 def eliminate(
@@ -61,51 +48,70 @@ def eliminate(
     panel: jax.Array,
     start: jax.Array,
     column: int | jax.Array,
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array]:
     """Solves a leaf's rows of `work`, and takes them out of the rows below, from `column` on.
 
-    The leaf is the one at `start`, and `panel` holds the columns that it is a part of.
+    The leaf is the one at `start`, and `panel` holds the columns that it is a part of. Returns the
+    new `work`, and whether the solved rows are even.
     """
     rows = blocking.cut(work, start, 0)
     is_active = jnp.arange(work.shape[1], dtype=jnp.int32)[None] >= column
-    x, solved = _solve(blocking, leaf, jnp.where(is_active, rows, 0), Window(column=column))
-    work = lax.dynamic_update_slice_in_dim(work, jnp.where(is_active, x, rows), start, 0)
-    return solved.subtract(blocking, work, panel, Window(start + blocking.leaf, column))
+    solved = _solve(blocking, leaf, jnp.where(is_active, rows, 0), Window(column=column))
+    work = lax.dynamic_update_slice_in_dim(work, jnp.where(is_active, solved.x, rows), start, 0)
+    below = Window(start + blocking.leaf, column)
+    return blocking.subtract(work, pack(panel, 1), solved.packed, below), is_even(solved.sizes)
+
+
+class _Solution(NamedTuple):
+    """A leaf's solution as it is and packed, and the largest magnitude in each of its rows."""
+
+    x: jax.Array
+    packed: Panel
+    sizes: jax.Array
+
+    @classmethod
+    def of(cls, x: jax.Array) -> Self:
+        return cls(x, pack(x, 0), jnp.abs(x).max(1))
 
 
 class _Attempt(NamedTuple):
-    x: jax.Array
-    packed: _Rows
+    solution: _Solution
     residuals: jax.Array
     is_accurate: jax.Array
 
 
-def _solve(blocking: Blocking, leaf: Leaf, b: jax.Array, window: Window) -> tuple[jax.Array, _Rows]:
-    """Returns a leaf's solution, as it is and packed, with a residual as small as substitution's.
+def _solve(blocking: Blocking, leaf: Leaf, b: jax.Array, window: Window) -> _Solution:
+    """Returns a leaf's solution, with a residual as small as substitution's.
 
     It multiplies by the leaf's inverse. If the leaf is ill conditioned, that needs a step of
     iterative refinement. If even that is not enough, the library substitutes.
     """
-    removed = jnp.eye(blocking.leaf, dtype=b.dtype) - leaf.inverse
+    matrix = pack(leaf.matrix, 1)
+    removed = pack(jnp.eye(blocking.leaf, dtype=b.dtype) - leaf.inverse, 1)
 
     def corrected(guess: jax.Array, residuals: jax.Array) -> _Attempt:
         """`guess` has had `residuals` added as if the leaf were the identity."""
-        x = _Rows.of(residuals).subtract(blocking, guess, removed, window)
-        packed = _Rows.of(x)
-        residuals = packed.subtract(blocking, b, leaf.matrix, window)
-        is_small = _is_small(residuals, leaf.matrix * packed.sizes.T, x * (1 / packed.sizes), b)
-        return _Attempt(x, packed, residuals, is_small)
+        solution = _Solution.of(blocking.subtract(guess, removed, pack(residuals, 0), window))
+        residuals = blocking.subtract(b, matrix, solution.packed, window)
+        return _Attempt(solution, residuals, _is_small(residuals, leaf.matrix, solution, b))
 
-    def substitute(matrix: jax.Array, b: jax.Array) -> tuple[jax.Array, _Rows]:
-        return (x := _substitute(matrix, b)), _Rows.of(x)
+    def refined(last: _Attempt) -> _Attempt:
+        return corrected(last.solution.x + last.residuals, last.residuals)
+
+    def substituted(matrix: jax.Array, b: jax.Array) -> _Solution:
+        return _Solution.of(_substitute(matrix, b))
 
     first = corrected(b, b)
-    last = redo_if(~first.is_accurate, first, lambda x: corrected(x.x + x.residuals, x.residuals))
-    return redo_if(~last.is_accurate, (last.x, last.packed), substitute, leaf.matrix, b)
+    last = redo_if(~first.is_accurate, first, refined)
+    return redo_if(~last.is_accurate, last.solution, substituted, leaf.matrix, b)
 
 
-def _is_small(residuals: jax.Array, a: jax.Array, x: jax.Array, b: jax.Array) -> jax.Array:
+def _is_small(residuals: jax.Array, a: jax.Array, solution: _Solution, b: jax.Array) -> jax.Array:
     """Says whether each column of b − a @ x is small, once all equations are scaled to one size."""
-    weights = 1 / jnp.max(jnp.abs(a), 1, keepdims=True, initial=_SMALLEST_TERM)
+    shares = jnp.fmax(solution.sizes / solution.sizes.max(), _SMALLEST_SHARE)
+    weights = 1 / jnp.max(jnp.abs(a) * shares[None], 1, keepdims=True)
+    # In the units of their packed columns, the squares stay in range.
+    units = 1 / jnp.square(solution.packed.roots)[None]
+    residuals, x, b = residuals * units, solution.x * units, b * units
     terms = jnp.square(a * weights).sum(0)[:, None] * jnp.square(x) + jnp.square(b * weights)
     return (jnp.square(residuals * (weights / _TOLERANCE)).sum(0) <= terms.sum(0)).all()

@@ -1,6 +1,7 @@
 """The LU factorisation with partial pivoting: right-looking, and in place."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +17,23 @@ Factors = tuple[jax.Array, jax.Array]  # Both factors in one matrix, and the piv
 _HEIGHTS = 8  # A panel is filled with zeros to one of so many heights, since shapes are static.
 
 
+class _State(NamedTuple):
+    work: jax.Array
+    pivots: jax.Array
+    was_even: jax.Array
+
+
 def lu(a: jax.Array, blocking: Blocking) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`lax.linalg.lu` for one float32 matrix."""
     (rows, columns), padding = a.shape, -min(a.shape) % blocking.leaf
     work = behind_identity(a, padding)
     pivots = jnp.zeros(min(work.shape), jnp.int32)
     work = jnp.pad(work, [(0, -size % UNIT if size > len(pivots) else 0) for size in work.shape])
-    work, pivots = blocking.walk(len(pivots), functools.partial(_step, blocking), (work, pivots))
+    state = _State(work, pivots, jnp.bool(True))
+    work, pivots, was_even = blocking.walk(len(pivots), functools.partial(_step, blocking), state)
 
     ours = work[padding:, padding:][:rows, :columns], pivots[padding:] - padding
-    is_finite = jnp.isfinite(work).all()
-    factors, pivots = redo_if(~is_finite, ours, _by_library, a)
+    factors, pivots = redo_if(~(was_even & jnp.isfinite(work).all()), ours, _by_library, a)
     return factors, pivots, lax.linalg.lu_pivots_to_permutation(pivots, rows)
 
 
@@ -35,8 +42,8 @@ def _by_library(a: jax.Array) -> Factors:
     return factors, pivots
 
 
-def _step(blocking: Blocking, start: jax.Array, state: Factors) -> Factors:
-    work, all_pivots = state
+def _step(blocking: Blocking, start: jax.Array, state: _State) -> _State:
+    work = state.work
     columns = blocking.cut(work, start, 1)
     unit = cdiv(len(work), _HEIGHTS * blocking.leaf) * blocking.leaf
     heights = [min(height + unit, len(work)) for height in range(0, len(work), unit)]
@@ -45,8 +52,9 @@ def _step(blocking: Blocking, start: jax.Array, state: Factors) -> Factors:
 
     work = lax.dynamic_update_slice_in_dim(_swap_rows(work, start, pivots), panel, start, 1)
     leaf = Leaf.of(blocking.cut(panel, start, 0))
-    work = eliminate(blocking, work, leaf, panel, start, start + blocking.leaf)
-    return work, lax.dynamic_update_slice_in_dim(all_pivots, start + pivots, start, 0)
+    work, was_even = eliminate(blocking, work, leaf, panel, start, start + blocking.leaf)
+    pivots = lax.dynamic_update_slice_in_dim(state.pivots, start + pivots, start, 0)
+    return _State(work, pivots, was_even & state.was_even)
 
 
 def _factorise_panel(height: int, columns: jax.Array, start: jax.Array) -> Factors:

@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flyte_jax._linalg.elimination import Leaf, eliminate
+from flyte_jax._linalg.elimination import Leaf, eliminate, is_even
 from flyte_jax._linalg.leaves import Blocking, behind_identity, redo_if
 from pallas_kernels.gemm.panels import UNIT
-
-_WIDEST_DIAGONAL = 2.0**64  # Beyond this ratio, a value divided by the diagonal could underflow.
 
 
 def triangular_solve(a: jax.Array, b: jax.Array, blocking: Blocking, **options: bool) -> jax.Array:
@@ -22,18 +20,24 @@ def triangular_solve(a: jax.Array, b: jax.Array, blocking: Blocking, **options: 
         triangle, sides = triangle[::-1, ::-1], sides[::-1]
     diagonal = jnp.ones(len(a), a.dtype) if options["unit_diagonal"] else triangle.diagonal()
 
-    x = _substitute(blocking, triangle, diagonal, sides)
+    x, was_even = _substitute(blocking, triangle, diagonal, sides)
     x = x if is_lower else x[::-1]
-    is_in_range = jnp.abs(diagonal).max() <= _WIDEST_DIAGONAL * jnp.abs(diagonal).min()
-    has_failed = ~(is_in_range & jnp.isfinite(x).all())
+    # Sparse right-hand sides can hide a badly scaled matrix from the steps. Its scales show on its
+    # diagonal or, if that has been divided out, along its last rows.
+    last_rows = jnp.tril(triangle[-2:], len(a) - 3)
+    scales = jnp.abs(last_rows).max(0) if options["unit_diagonal"] else jnp.abs(diagonal)
+    has_failed = ~(was_even & is_even(scales) & jnp.isfinite(x).all())
     by_library = functools.partial(lax.linalg.triangular_solve, **options)
     return redo_if(has_failed, x if is_left else x.T, by_library, a, b)
 
 
 def _substitute(
     blocking: Blocking, lower: jax.Array, diagonal: jax.Array, b: jax.Array
-) -> jax.Array:
-    """Solves with the columns divided by the diagonal, and then divides the solution's rows."""
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the solution, and whether every step was even.
+
+    It solves with the columns divided by the diagonal, and then divides the solution's rows.
+    """
     padding, columns = -len(b) % blocking.leaf, b.shape[1]
     lower, divisors = behind_identity(lower, padding), jnp.pad(diagonal, (padding, 0), "edge")
 
@@ -46,9 +50,11 @@ def _substitute(
     starts = range(0, len(lower), blocking.leaf)
     leaves = Leaf.of(jnp.stack([block(jnp.int32(start)) for start in starts]))
 
-    def step(start: jax.Array, work: jax.Array) -> jax.Array:
+    def step(start: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         leaf = jax.tree.map(lambda stack: stack[start // blocking.leaf], leaves)
-        return eliminate(blocking, work, leaf, panel(start), start, 0)
+        work, was_even = eliminate(blocking, state[0], leaf, panel(start), start, 0)
+        return work, was_even & state[1]
 
-    work = blocking.walk(len(lower), step, jnp.pad(b, [(padding, 0), (0, -columns % UNIT)]))
-    return work[padding:, :columns] / diagonal[:, None]
+    work = jnp.pad(b, [(padding, 0), (0, -columns % UNIT)])
+    work, was_even = blocking.walk(len(lower), step, (work, jnp.bool(True)))
+    return work[padding:, :columns] / diagonal[:, None], was_even

@@ -1,5 +1,6 @@
 """`dot_product_attention`, with the shapes of `jax.nn.dot_product_attention`."""
 
+import itertools
 import math
 from typing import Any
 
@@ -125,14 +126,13 @@ def _checked_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 def _for_pairs(x: jax.Array, name: str, shape: tuple[int, ...]) -> jax.Array:
     """Returns a bias or a mask with one batch axis. It is broadcast only where it must be."""
-    if x.ndim > len(shape) or any(
-        a not in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False)
-    ):
+    sizes = itertools.zip_longest(x.shape[::-1], shape[::-1], fillvalue=1)
+    if any(size not in (1, wanted) for size, wanted in sizes):
         raise ValueError(
             f"Got a {name} of shape {x.shape}. It must broadcast to {shape}, which is "
             "(..., heads, queries, keys)."
         )
-    x = jnp.expand_dims(x, range(len(shape) - x.ndim))
+    x = x.reshape(((1,) * len(shape) + x.shape)[-len(shape) :])
     batch = x.shape[:-3] if math.prod(x.shape[:-3]) == 1 else shape[:-3]
     own = *x.shape[-3:-1], shape[-1]
     return jnp.broadcast_to(x, (*batch, *own)).reshape(math.prod(batch), *own)

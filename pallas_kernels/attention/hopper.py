@@ -50,8 +50,8 @@ def gradients(
     (out, largest, log_total), padded = saved, _at_least_a_tile(inputs)
     # A bias can be so large that the total would vanish in the sum.
     offsets = [largest + log_total] if inputs.bias is None else [largest, log_total]
-    numbers = [_lengthened(x, 2) for x in (*offsets, jnp.sum(g * out, 3).mT)]
-    rest = [_merged(_lengthened(g, 1))], numbers[:-1], numbers[-1]
+    offsets = [_lengthened(x, 2, jnp.inf) for x in offsets]  # An added query then has no shares.
+    rest = [_merged(_lengthened(g, 1))], offsets, _lengthened(jnp.sum(g * out, 3).mT, 2)
 
     (batch, rows, heads, _), keys = padded.query.shape, padded.key.shape
     shapes = [padded.query.shape, *[(batch, heads, rows, keys[1])] * ("bias" in names)]
@@ -129,9 +129,11 @@ def _at_least_a_tile(inputs: Inputs) -> Inputs:
     return Inputs(*rows, *jax.tree.map(pairs, (bias, mask)))
 
 
-def _lengthened(x: jax.Array, axis: int) -> jax.Array:
+def _lengthened(x: jax.Array, axis: int, fill: float = 0) -> jax.Array:
     missing = max(WGMMA_ROWS - x.shape[axis], 0)
-    return jnp.pad(x, [(0, missing * (i == axis)) for i in range(x.ndim)])
+    return jnp.pad(
+        x, [(0, missing * (i == axis)) for i in range(x.ndim)], constant_values=x.dtype.type(fill)
+    )
 
 
 def _merged(x: jax.Array) -> jax.Array:

@@ -135,6 +135,25 @@ def test_a_bias_may_serve_as_a_mask(backend, lowest):
     assert all(error(gradients[name], exact_gradients[name]) < 2e-5 for name in arrays)
 
 
+@pytest.mark.parametrize("backend", ["xla", GPU, INTERPRETER])
+def test_a_few_queries_may_share_a_large_bias(backend):
+    arrays, values = inputs(queries=5, keys=64, **SMALL)
+    bias = np.arange(100, 164, dtype=np.float32)[None, None, None]
+    g = operand(values["query"].shape, "float32", 4)[0]
+    run = functools.partial(with_gradients, bias=bias, implementation=implementation_of(backend))
+    with context(backend, values):
+        _, gradients = jax.device_get(jax.jit(run)(g, arrays))
+    _, exact = oracle(g, **values, bias=bias)
+    assert all(error(gradients[name], exact[name]) < 1e-4 for name in arrays)
+
+
+def test_a_mask_may_have_a_batch_axis_that_the_query_lacks():
+    arrays, values = inputs(batch=1)
+    mask = np.tri(70, 90, dtype=bool)[None, None]
+    out = fj.dot_product_attention(**{name: x[0] for name, x in arrays.items()}, mask=mask)
+    assert error(out, oracle(values["query"], **values, mask=mask)[0][0]) < 2e-5
+
+
 def test_the_twins_memory_grows_with_the_length():
     def temporaries(length):
         x = jax.ShapeDtypeStruct((1, length, 1, 32), jnp.float32)

@@ -54,3 +54,17 @@ def test_a_solve_for_one_vector_stays_beside_its_blocked_factorisation():
 def test_a_matrix_on_several_devices_stays():
     with as_if_on(x=2):
         assert "cholesky" in primitives(fj.lift(jnp.linalg.cholesky), square(16_384))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jnp.linalg.cholesky,
+        lambda x: jnp.dot(x, x.T, precision="highest"),
+        lambda x: (y := x.astype(jnp.bfloat16)) @ y.T,
+    ],
+)
+def test_with_a_symbolic_shape_the_equation_stays(function):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, n"), jnp.float32)
+    exported, a = jax.export.export(jax.jit(fj.lift(function)))(x), jnp.eye(3) + 1
+    assert jnp.allclose(exported.call(a), function(a))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 from jax import lax
 
 import flyte_jax as fj
@@ -152,11 +153,12 @@ def tame(n):
 SYSTEMS = {
     "well conditioned": lambda n: (tame(n), normal(n, 40)),
     "ill conditioned": smooth_system,
-    "graded rows": lambda n: (
-        tame(n) * graded(n, 9)[:, None],
-        normal(n, 40) * graded(n, 9)[:, None],
+    "mildly graded": lambda n: (
+        tame(n) * graded(n, 1.5)[:, None] * graded(n, 0.5, seed=1),
+        normal(n, 40) * graded(n, 1.5)[:, None],
     ),
-    "graded columns": lambda n: (tame(n) * graded(n, 9), normal(n, 40) * graded(40, 15)),
+    "graded sides": lambda n: (tame(n), normal(n, 40) * graded(40, 25)),
+    "decaying": lambda n: (np.linalg.cholesky(POSITIVE["banded"](n)), np.eye(n)),
 }
 
 
@@ -168,6 +170,13 @@ def test_a_triangular_solve_is_as_accurate_as_the_librarys(n, kind):
     theirs = lax.linalg.triangular_solve(t, b, **options)
     assert_as_good(solve_error(t, x, b), solve_error(t, theirs, b))
     assert (x != theirs).any()
+
+
+def test_the_residuals_of_tiny_right_hand_sides_are_checked_too(n):
+    t, smooth = smooth_system(n)
+    t, b = np.float32(t), np.float32(np.where(np.arange(40) % 2, 1e-25 * smooth, normal(n, 40)))
+    x = lifted(lax.linalg.triangular_solve, left_side=True, lower=True)(t, b)
+    assert solve_error(t, x, b) < elimination._TOLERANCE
 
 
 def test_the_residual_test_fails_if_no_leaf_is_checked(n):
@@ -202,6 +211,43 @@ def test_the_library_solves_a_system_with_an_extreme_diagonal(n, diagonal):
     np.testing.assert_array_equal(x, lax.linalg.triangular_solve(t, b, **options))
 
 
+def with_outlier(b):
+    """Its first column is zero but for one large value."""
+    b[:, 0] = 1e12 * (np.arange(len(b)) == len(b) // 3)
+    return b
+
+
+def two_units(n):
+    return np.where(np.arange(n) < n // 3, 1e10, 1)[:, None]
+
+
+BADLY_SCALED = {
+    "graded rows": lambda n: (
+        tame(n) * graded(n, 9)[:, None],
+        normal(n, 40) * graded(n, 9)[:, None],
+    ),
+    "graded columns": lambda n: (tame(n) * graded(n, 9), normal(n, 40)),
+    "an outlier": lambda n: (tame(n), with_outlier(normal(n, 40))),
+    "an inverse": lambda n: (tame(n) * two_units(n), np.diag(two_units(n)[:, 0])),
+}
+
+
+@pytest.mark.parametrize("kind", BADLY_SCALED)
+def test_a_badly_scaled_system_loses_nothing(n, kind):
+    t, b = (x.astype(np.float32) for x in BADLY_SCALED[kind](n))
+    x = lifted(lax.linalg.triangular_solve, left_side=True, lower=True)(t, b)
+    assert column_error(x, scipy.linalg.solve_triangular(*wide(t, b), lower=True)) < 1e-6
+
+
+def test_nor_does_the_inverse_of_a_matrix_with_rows_in_two_units(n):
+    a = ((normal(n, n) / n**0.5 + 3 * np.eye(n)) * two_units(n)).astype(np.float32)
+    assert column_error(lifted(jnp.linalg.inv)(a), np.linalg.inv(*wide(a))) < 1e-5
+
+
+def column_error(x, exact):
+    return (np.abs(np.float64(x) - exact).max(0) / np.abs(exact).max(0)).max()
+
+
 def lu_error(a, factors, pivots, permutation):
     np.testing.assert_array_equal(permutation, lax.linalg.lu_pivots_to_permutation(pivots, len(a)))
     (a, factors), k = wide(a, factors), min(a.shape)
@@ -214,19 +260,26 @@ GENERAL = {
     "square": lambda n: normal(n, n),
     "tall": lambda n: normal(n, n // 2),
     "wide": lambda n: normal(n // 2, n),
-    "graded": lambda n: normal(n, n) * np.outer(graded(n, 8), graded(n, 8, seed=1)),
+    "graded": lambda n: normal(n, n) * np.outer(graded(n, 5), graded(n, 8, seed=1)),
+    "graded columns": lambda n: normal(n, n) * graded(n, 25),
     "nearly singular": lambda n: with_spectrum(n, 1e-7),
-    "rank deficient": lambda n: normal(n, 10) @ normal(10, n),
     "repeated pivots": lambda n: np.roll(np.eye(n), -1, 0) + normal(n, n) / n,
 }
 
 
-@pytest.mark.parametrize("kind", GENERAL)
+UNEVEN = {
+    "graded rows": lambda n: normal(n, n) * graded(n, 15)[:, None],
+    "rank deficient": lambda n: normal(n, 10) @ normal(10, n),
+    "an outlier": lambda n: with_outlier(normal(n, n))[:, ::-1] + 30 * np.eye(n),
+}
+
+
+@pytest.mark.parametrize("kind", GENERAL | UNEVEN)
 def test_lu_is_as_accurate_as_the_librarys(n, kind):
-    a = GENERAL[kind](n).astype(np.float32)
+    a = (GENERAL | UNEVEN)[kind](n).astype(np.float32)
     ours, theirs = lifted(lax.linalg.lu)(a), lax.linalg.lu(a)
     assert_as_good(lu_error(a, *ours), lu_error(a, *theirs))
-    assert (ours[0] != theirs[0]).any()
+    assert (ours[0] != theirs[0]).any() == (kind in GENERAL)
 
 
 def test_lu_of_a_matrix_with_a_zero_column_or_an_infinity(n):

@@ -174,3 +174,14 @@ def test_a_large_one_in_float64_is_cublas_syrk(x64, kind):
     assert "syrk" in function.lower(x).as_text()
     assert_hermitian(result := function(x))
     assert error(result, values.T @ values) < 1e-14
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [("float16", "tensorfloat32"), ("float32", "high")]
+)
+def test_one_pass_serves_a_float16_result_only_of_float16_operands(dtype, precision):
+    def square(x):
+        return jnp.dot(x, x.T, preferred_element_type=jnp.float16)
+
+    (product,) = fj.explain_lift(square, jax.ShapeDtypeStruct((8, 8), dtype)).products
+    assert product.precision == precision
