@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -100,6 +101,14 @@ def named(name: str) -> Device:
     if not isinstance(name, str) or (capability := _capability(name)) == (0, 0):
         raise ValueError(f"Unknown device={name!r}. Name a device_kind, such as {H100.name!r}.")
     return Device("cuda", name, capability, _H100_CORES)
+
+
+def tracing_for(device: Device) -> AbstractContextManager[Any]:
+    """Returns a context in which `target` is that device, unless a mesh is in force."""
+    if not (mesh := jax.sharding.get_abstract_mesh()).empty:
+        return nullcontext()
+    described = jax.sharding.AbstractDevice(device.name, device.cores, device.platform)
+    return jax.sharding.use_abstract_mesh(mesh.update(abstract_device=described))
 
 
 def _placement(operands: Any) -> Device | None:

@@ -1,5 +1,6 @@
 """`lift` and `explain_lift`."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -76,7 +77,9 @@ def explain_lift(
     def run(leaves: list[Any]) -> None:
         call.run(interpreter, list(map(as_named_view, leaves, call.names)))
 
-    jax.eval_shape(run, call.leaves)
+    # Attention chooses its back end while the function is traced.
+    with hardware.tracing_for(recorder.device) if recorder.device else contextlib.nullcontext():
+        jax.eval_shape(run, call.leaves)
     named = zip(call.names, call.leaves, strict=True)
     flytes = {name: leaf for name, leaf in named if is_flyte(leaf)}
     return recorder.report(flytes, recorder.device or hardware.target(call.leaves))

@@ -31,7 +31,7 @@ def dot_product_attention(
     precision: Precision | lax.PrecisionLike = "high",
     implementation: Implementation | None = None,
     dtype: DTypeLike | None = None,
-    dropout_rate: float = 0.0,
+    dropout_rate: float | None = None,
     deterministic: bool = False,
     dropout_rng: Any = None,
     broadcast_dropout: bool = True,
@@ -49,7 +49,7 @@ def dot_product_attention(
       key: (..., keys, key heads, size), floats or a flyte. The key heads must divide the heads.
       value: The same shape as `key`.
       bias: It broadcasts to (..., heads, queries, keys).
-      mask: The same. It is true, or not zero, where a query may see a key. A query that sees none
+      mask: Booleans in the same shape, true where a query may see a key. A query that sees none
         gets zeros.
       scale: By default 1 / √size.
       is_causal: Whether query i sees only the keys up to i.
@@ -74,6 +74,8 @@ def dot_product_attention(
                 "Leave that out, or use Flax's own attention_fn."
             )
     dispatch.check_implementation(implementation)
+    # Flax's layers always pass a dropout rate, and their masks are floats of 0 and 1.
+    _check_types(bias, mask if dropout_rate is None else None, scale, dtype)
     q = decode(query) if is_flyte(query) else _operand(query, "query").planes[0]
     k, v = _operand(key, "key"), _operand(value, "value")
     *batch, queries, heads, size = _checked_shape(q.shape, k.shape, v.shape)
@@ -96,6 +98,22 @@ def dot_product_attention(
         implementation,
     )
     return attend(inputs, options).reshape(q.shape).astype(jax.dtypes.canonicalize_dtype(out_dtype))
+
+
+def _check_types(
+    bias: ArrayLike | None, mask: ArrayLike | None, scale: ArrayLike | None, dtype: DTypeLike | None
+) -> None:
+    if mask is not None and (given := jnp.asarray(mask).dtype) != jnp.bool:
+        raise TypeError(
+            f"Got a mask of type {given}. Pass booleans, such as mask != 0. A mask that is added "
+            "to the scores is a bias."
+        )
+    if bias is not None and jnp.iscomplexobj(bias):
+        raise TypeError("Got a complex bias. Pass real numbers.")
+    if scale is not None and jnp.ndim(scale):
+        raise ValueError(f"Got a scale of shape {jnp.shape(scale)}. Pass one number.")
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"Got dtype={dtype}. Name a float type.")
 
 
 def _operand(x: FlyteArray | ArrayLike, name: str) -> Matrix:

@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 
 import flyte_jax as fj
 from pallas_kernels import hardware
+from pallas_kernels.hardware import H100
 from tests.flyte_jax_tests.attending import inputs, ran_kernels
 from tests.flyte_jax_tests.lifting import assert_close, floats
 from tests.nnx import import_nnx
@@ -136,3 +137,10 @@ def test_in_nnx(on_hopper):
             run(),
             3e-3 if jax.default_backend() == "gpu" else 1e-5,
         )
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(("device", "share"), [(H100.name, 1), ("NVIDIA A100", 0), ("cpu", 0)])
+def test_explain_lift_answers_for_a_card_that_is_not_here(device, share):
+    x = jax.ShapeDtypeStruct((2, 300, 2, 32), jnp.float32)
+    assert fj.explain_lift(fj.dot_product_attention, x, x, x, device=device).kernel_share == share
