@@ -50,21 +50,20 @@ class Case(NamedTuple):
 
     def contenders(self) -> dict[str, Contender]:
         """Returns them by name. The first is the baseline."""
-        ours = Contender(fj.dot_product_attention, 2e-5)
+        ours, tf32 = Contender(fj.dot_product_attention, 2e-5), _theirs("tensorfloat32", 2e-3)
         if self.kind == "token":
-            theirs, narrow = _theirs("tensorfloat32", 2e-3), ours._replace(cache_format=fj.flyte24)
-            return {"jax.nn, TF32": theirs, "ours, float32": ours, "ours, flyte24": narrow}
+            narrow = ours._replace(cache_format=fj.flyte24)
+            return {"jax.nn, TF32": tf32, "ours, float32": ours, "ours, flyte24": narrow}
         if math.prod(self.shape[:3]) * self.shape[1] > _MOST_SCORES:
             return {"ours": ours}
-        theirs = _theirs("highest", 2e-5), _theirs("tensorfloat32", 2e-3)
-        return {"jax.nn, highest": theirs[0], "jax.nn, TF32": theirs[1], "ours": ours}
+        return {"jax.nn, highest": _theirs("highest", 2e-5), "jax.nn, TF32": tf32, "ours": ours}
 
     def arguments(self, cache_format: fj.Format | None) -> list[Any]:
         """Returns the query, the key, the value, and the result's cotangent."""
         keys = jax.random.split(jax.random.key(0), 4)
         q, k, v, g = (jax.random.normal(key, self.shape) for key in keys)
-        k, v = (fj.encode(x, cache_format) if cache_format else x for x in (k, v))
-        return [q[:, :1], k, v, g[:, :1]] if self.kind == "token" else [q, k, v, g]
+        cache = fj.encode_tree([k, v], cache_format) if cache_format else [k, v]
+        return [q[:, :1], *cache, g[:, :1]] if self.kind == "token" else [q, *cache, g]
 
     def run(self, attend: Callable[..., jax.Array], *arguments: Any) -> list[jax.Array]:
         """Returns the result and, unless it is one token's, the three gradients."""

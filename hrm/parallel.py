@@ -3,7 +3,7 @@
 import ipaddress
 import socket
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -102,3 +102,11 @@ def bind_address(coordinator: str) -> str:
     is_meant = host.strip("[]") in addresses or host.lower() == "localhost"
     is_loopback = all(ipaddress.ip_address(address).is_loopback for address in addresses)
     return f"[::]:{port}" if is_loopback and not is_meant else coordinator
+
+
+def limit_queue(results: Sequence[Any]) -> None:
+    """Waits until at most eight of these steps' results are pending, which keeps a GPU busy.
+
+    On several CPU devices, XLA's collectives can deadlock once 32 calls are queued.
+    """
+    jax.block_until_ready(results[-9:-8])

@@ -76,7 +76,7 @@ def dot_product_attention(
     dispatch.check_implementation(implementation)
     # Flax's layers always pass a dropout rate, and their masks are floats of 0 and 1.
     _check_types(bias, mask if dropout_rate is None else None, scale, dtype)
-    q = decode(query) if is_flyte(query) else _operand(query, "query").planes[0]
+    q = decode(query) if isinstance(query, FlyteArray) else _operand(query, "query").planes[0]
     k, v = _operand(key, "key"), _operand(value, "value")
     *batch, queries, heads, size = _checked_shape(q.shape, k.shape, v.shape)
     out_dtype = dtype or (query.dtype if hasattr(query, "dtype") else q.dtype)
@@ -86,8 +86,8 @@ def dot_product_attention(
     if isinstance(scale, jax.Array):
         q, scale = q * scale.astype(q.dtype), 1.0
     pairs = (*batch, heads, queries, k.shape[-3])
-    inputs = Inputs(
-        *jax.tree.map(lambda x: x.reshape(math.prod(batch), *x.shape[-3:]), (q, k, v)),
+    flat = jax.tree.map(lambda x: x.reshape(math.prod(batch), *x.shape[-3:]), Inputs(q, k, v))
+    inputs = flat._replace(
         bias=None if bias is None else _for_pairs(jnp.asarray(bias, q.dtype), "bias", pairs),
         mask=None if mask is None else _for_pairs(jnp.asarray(mask, bool), "mask", pairs),
     )

@@ -74,6 +74,7 @@ def evaluate(
         rows = placed["inputs"], placed["puzzle_identifiers"], None
         (answers,) = _run(params, segments.any_length(config), plan, mesh, rows, stops)
         sums.append(metrics(answers, placed["labels"], config.vocab_size))
+        parallel.limit_queue(sums)
     first_halt, all_steps, _ = total(sums)
     return Evaluation(first_halt, all_steps)
 

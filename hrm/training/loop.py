@@ -147,9 +147,12 @@ class _Run:
         return train_step(state, batch, *settings)
 
     def _run_steps(self, batches: Iterable[Batch]) -> Record:
-        """Queues steps without waiting, and then returns the means since the last record."""
+        """Runs steps, and then returns the means since the last record."""
+        queued = []
         for batch in batches:
             self.state, sums = self._step(self.state, batch)
+            queued.append(sums)
+            parallel.limit_queue(queued)
             self.totals = _add(self.totals, sums) if self.totals else sums
             self.step += 1
         totals = jax.tree.map(float, jax.device_get(self.totals))

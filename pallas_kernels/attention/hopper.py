@@ -100,14 +100,14 @@ def _sweep(
     key_dtypes, value_dtypes = (tuple(plane.dtype for plane in x.planes) for x in (key, value))
     sizes = batch, queries, keys, heads, key_heads, size
     schedule = Schedule(kind, *sizes, key_dtypes, value_dtypes, options.is_causal)
-    planes = [list(map(_merged, x)) for x in ([query], key.planes, value.planes)]
+    q, k, v = (list(map(_merged, x)) for x in ([query], key.planes, value.planes))
     # The own rows' outputs are stored as their inputs are, with the heads side by side.
     own = 1 + schedule.by_keys
     stored = [(*x[:2], x[2] * x[3]) if i < own else x for i, x in enumerate(shapes)]
     results = launch.run(
         f"flyte_attention_{kind}",
         functools.partial(getattr(kernels, kind), schedule, options.scale),
-        inputs=kernels.Refs(*planes, bias, None if mask is None else mask.astype(jnp.int8), *rest),
+        inputs=kernels.Refs(q, k, v, bias, None if mask is None else mask.astype(jnp.int8), *rest),
         outputs=[jax.ShapeDtypeStruct(shape, FLOAT32) for shape in stored],
         scratch=schedule.scratch,
         programs=batch * schedule.own_heads * schedule.blocks,

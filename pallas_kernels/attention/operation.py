@@ -57,7 +57,7 @@ def choose(call: Call, inputs: Inputs) -> dispatch.Choice:
 
 def bind(call: Call, inputs: Inputs, *rest: jax.Array) -> list[jax.Array]:
     leaves, tree = jax.tree.flatten((inputs, *rest))
-    bare = tree.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
+    bare = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
     program = _program.trace(call, *bare).jaxpr
     return attention_p.bind(*platforms.vary_alike(leaves), call=call, tree=tree, program=program)
 
@@ -131,7 +131,7 @@ def _jvp(
     # An input's last leaf carries its derivative.
     lasts = {name: jax.tree.leaves(x, _is_zero)[-1:] for name, x in changes._asdict().items()}
     moving = {name: x for name, last in lasts.items() for x in last if not _is_zero(x)}
-    results = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in saved]
+    results: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in saved]
     if moving:
         tangent = dataclasses.replace(call, part="tangent", names=tuple(moving))
         results[:1] = bind(tangent, inputs, *saved, *moving.values())

@@ -48,7 +48,7 @@ class Step(NamedTuple):
 class Sweep(NamedTuple):
     """A program's work: a `block` of own rows of one `head`, and the streamed rows that they see.
 
-    Those are `count` spans, from number `first` on. Keys see them in each query head of their
+    Those are so many `spans`, from number `first` on. Keys see them in each query head of their
     group.
     """
 
@@ -57,7 +57,7 @@ class Sweep(NamedTuple):
     head: jax.Array
     block: jax.Array
     first: Index
-    count: Index
+    spans: Index
 
     @classmethod
     def of_program(cls, schedule: Schedule) -> Self:
@@ -76,12 +76,12 @@ class Sweep(NamedTuple):
 
     @property
     def steps(self) -> Index:
-        return self.count * (self.schedule.group if self.schedule.by_keys else 1)
+        return self.spans * (self.schedule.group if self.schedule.by_keys else 1)
 
     def step(self, number: jax.Array) -> Step:
         schedule, head = self.schedule, self.head
         if schedule.by_keys and schedule.group > 1:
-            member, number = launch.divide(number, self.count)
+            member, number = launch.divide(number, self.spans)
             head = head * schedule.group + member
         start = (self.first + number) * schedule.span
         position = jnp.minimum(start, schedule.streamed_length - schedule.span)
