@@ -29,7 +29,8 @@ def bodies(equation: JaxprEqn) -> list[Any]:
 
 def _call(lift: Interpreter, equation: JaxprEqn, operands: list[View]) -> list[View]:
     (operation,), kind = equation.params.values(), _kind(equation)
-    if kind == _CHECKPOINT:
+    # Before 0.11, its rule differentiates by every operand, and so by a flyte's planes.
+    if kind == _CHECKPOINT and jax.__version_info__ >= (0, 11):
         return control_flow.checkpoint(lift, operation.params, operands)
     if kind in _DERIVATIVES:
         return _DERIVATIVES[kind](lift, equation, operands, _expanded(equation))

@@ -184,6 +184,7 @@ def test_the_kernels_are_the_default_and_highest_is_the_twin():
     assert not ran_kernels(lambda x: fj.dot_product_attention(**x, precision="highest"), arrays)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Its CPU compiler copies bfloat16.")
 def test_updating_one_position_of_a_cache_copies_nothing():
     cache, new = operand((2, 512, 2, 32))[0], operand((2, 2, 32), "float32")[0]
     update = jax.jit(lambda cache, i: cache.at[:, i].set(new), donate_argnums=0)

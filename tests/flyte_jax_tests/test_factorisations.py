@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.linalg
 from jax import lax
 
 import flyte_jax as fj
@@ -236,7 +235,10 @@ BADLY_SCALED = {
 def test_a_badly_scaled_system_loses_nothing(n, kind):
     t, b = (x.astype(np.float32) for x in BADLY_SCALED[kind](n))
     x = lifted(lax.linalg.triangular_solve, left_side=True, lower=True)(t, b)
-    assert column_error(x, scipy.linalg.solve_triangular(*wide(t, b), lower=True)) < 1e-6
+    t, exact = wide(t, b)
+    for i in range(n):
+        exact[i] = (exact[i] - t[i, :i] @ exact[:i]) / t[i, i]
+    assert column_error(x, exact) < 1e-6
 
 
 def test_nor_does_the_inverse_of_a_matrix_with_rows_in_two_units(n):

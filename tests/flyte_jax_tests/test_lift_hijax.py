@@ -5,7 +5,14 @@ import jax.numpy as jnp
 import pytest
 
 import flyte_jax as fj
-from tests.flyte_jax_tests.lifting import assert_close, check, floats, on_decoded, weight
+from tests.flyte_jax_tests.lifting import (
+    assert_close,
+    check,
+    floats,
+    on_decoded,
+    primitives,
+    weight,
+)
 
 
 def layer(w, x):
@@ -45,14 +52,14 @@ def function(request):
 def test_the_body_reads_the_flyte_and_the_derivative_holds(function, batched):
     w, x = weight(24, 24), floats(3, 8, 24)
     function = jax.vmap(function, (None, 0)) if batched else function
-    assert "call_hi_primitive" in str(jax.make_jaxpr(function)(fj.decode(w), x))
+    assert "call_hi_primitive" in primitives(function, fj.decode(w), x)
 
     def loss(w, x):
         return jnp.sum(jnp.square(function(w, x)))
 
+    is_entered = jax.__version_info__ >= (0, 11) or not jax.config.jax_remat3
     for program in loss, jax.grad(loss, 1):
         (report,) = check(program, w, x, tolerance=1e-4).weights
-        assert report.products
-        assert not report.decoded
+        assert not is_entered or (report.products and not report.decoded)
     outside = jax.jit(jax.grad(fj.lift(loss), 1))(w, x)
     assert_close(outside, on_decoded(jax.grad(loss, 1), w, x), 1e-4)
