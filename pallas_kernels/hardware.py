@@ -147,5 +147,5 @@ def _described(device: Any) -> Device:
 
 
 def _capability(name: str) -> Capability:
-    matches = (c for chips, c in _CAPABILITIES.items() if re.search(rf"\b({chips})\b", name))
+    matches = (c for chips, c in _CAPABILITIES.items() if re.search(rf"\b({chips})\b", name, re.I))
     return next(matches, (0, 0))

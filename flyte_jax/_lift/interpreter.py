@@ -1,5 +1,6 @@
 """Evaluates a jaxpr that was traced on floats, on views that may hold flytes."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,7 +44,8 @@ class Interpreter:
             return View(atom.val) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
-            with context_of(equation):
+            noting = self.recorder.inside(equation) if self.recorder else contextlib.nullcontext()
+            with context_of(equation), noting:
                 results = self.apply(self, equation, list(map(read, equation.invars)), links)
             values.update(zip(equation.outvars, results, strict=True))
             for atom in equation.invars:  # Outside `jit`, this frees the memory.

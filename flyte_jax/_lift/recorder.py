@@ -22,7 +22,7 @@ class Recorder:
 
     def __init__(self, device: Device | None) -> None:
         self.device = device
-        self._trips = 1
+        self._trips, self._line = 1, ""
         self._others: list[Operation] = []
         self._products: list[Product] = []
         self._decoded: dict[str, list[str]] = collections.defaultdict(list)
@@ -40,7 +40,7 @@ class Recorder:
             for x in operands
         )
         weights = tuple(name for x in operands if precision for name in x.sources)
-        source = source_info_util.summarize(equation.source_info)
+        source = self._source(equation)
         flops = self._trips * arithmetic.flops(equation)
         facts = how.implementation, how.scheme, how.fallback, how.reason
         self._products.append(Product(described, weights, precision, *facts, source, flops))
@@ -54,7 +54,7 @@ class Recorder:
             if not arithmetic.flops(part) and not any(map(arithmetic.is_matrix, arrays)):
                 continue  # Such as a check of a flag.
             operands = tuple(describe(x.dtype, x.shape) for x in arrays[:2])
-            source, flops = source_info_util.summarize(part.source_info), arithmetic.flops(part)
+            source, flops = self._source(part), arithmetic.flops(part)
             self._others.append(
                 Operation(name, operands, reason if flops else HIDDEN, source, trips * flops)
             )
@@ -65,6 +65,16 @@ class Recorder:
         outer, self._trips = self._trips, self._trips * trips
         yield
         self._trips = outer
+
+    @contextlib.contextmanager
+    def inside(self, equation: JaxprEqn) -> Iterator[None]:
+        """Lends the equation's line to its body, which has none if it is JAX's own code."""
+        outer, self._line = self._line, self._source(equation)
+        yield
+        self._line = outer
+
+    def _source(self, equation: JaxprEqn) -> str:
+        return source_info_util.summarize(equation.source_info) or self._line
 
     def decoded(self, views: Sequence[View], reason: str) -> None:
         for name in _whole_flytes(views):

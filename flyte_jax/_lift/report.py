@@ -117,8 +117,8 @@ class Report:
     def __repr__(self) -> str:
         on_kernels = sum(product.implementation != "xla" for product in self.products)
         lines = [
-            f"On {self.device}, {self.kernel_share:.0%} of the arithmetic reaches the kernels, in "
-            f"{on_kernels} of {len(self.products)} products.",
+            f"On {self.device}, {self.kernel_share:.0%} of the arithmetic reaches the kernels"
+            + (f", in {on_kernels} of {len(self.products)} products." if self.products else "."),
             *_section("The heaviest operations that do not:", self._left_out()),
             *_section("The largest weights that are decoded or copied whole:", self._copies()),
             "For the whole lists, read the report's products, others and weights.",
@@ -140,7 +140,7 @@ class Report:
         return [
             (
                 f"{'?' if x.reason == HIDDEN else f'{self._share(count):.0%}'} {x.name} of "
-                f"{' and '.join(x.operands)}, at {os.path.basename(x.source)}",
+                f"{' and '.join(x.operands)}{', at ' * bool(x.source)}{os.path.basename(x.source)}",
                 x.reason,
             )
             for x, count in ranked
@@ -163,6 +163,6 @@ def _section(title: str, entries: Sequence[tuple[str, str]]) -> Iterator[str]:
     yield from [title] if entries else []
     for heading, reason in entries[:_SHOWN]:
         yield textwrap.fill(heading, _WIDTH, initial_indent=" " * 2, subsequent_indent=" " * 4)
-        yield " " * 6 + textwrap.shorten(reason, _WIDTH - 6, placeholder=" ...")
+        yield textwrap.indent(textwrap.fill(reason, _WIDTH - 6, max_lines=2), " " * 6)
     if len(entries) > _SHOWN:
         yield f"  and {len(entries) - _SHOWN} more"

@@ -106,7 +106,7 @@ class RunFolder:
         for listener in self.listeners:
             listener(record)
 
-    def save(self, latest: Checkpoint, state: TrainState, best: Checkpoint | None) -> None:
+    def save(self, latest: Checkpoint | None, state: TrainState, best: Checkpoint | None) -> None:
         """Writes NumPy arrays in the background. A failure is raised by the next call."""
 
         def write() -> None:
@@ -114,7 +114,8 @@ class RunFolder:
             if best:
                 self._move_damaged_best()
                 checkpoint.write(self.path / BEST, best)
-            checkpoint.write(self.path / LATEST, latest, state)
+            if latest:
+                checkpoint.write(self.path / LATEST, latest, state)
 
         self.finish_saving()
         if self._writes:

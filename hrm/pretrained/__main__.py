@@ -1,8 +1,9 @@
-"""Makes a checkpoint to ship, from a run: python -m hrm.pretrained RUN OUT
+"""Makes a checkpoint to ship, from a run.
 
 Its matrices are flyte16, which is all that a bfloat16 model reads, and it halts a little later.
 """
 
+import argparse
 import sys
 
 import flyte_jax as fj
@@ -16,13 +17,15 @@ _CAUTION = 4
 
 
 def main(arguments: list[str]) -> None:
-    if len(arguments) != 2:
-        raise ValueError(f"Got {arguments}. Name a run's folder, and a new one for the checkpoint.")
-    model = load_checkpoint(arguments[0])
+    parser = argparse.ArgumentParser("python -m hrm.pretrained", description=__doc__)
+    parser.add_argument("run", help="Read this run's best checkpoint.")
+    parser.add_argument("out", help="Write the new checkpoint to this folder.")
+    args = parser.parse_args(arguments)
+    model = load_checkpoint(args.run)
     dense = fj.decode_tree(dense_part(model.params))
     dense["q_head"]["bias"] = dense["q_head"]["bias"].at[0].subtract(_CAUTION)
     narrow = fj.encode_tree(dense, fj.flyte16, where=lambda _, x: x.ndim == 2)
-    save_checkpoint(arguments[1], model.params | narrow, model.config, model.description)
+    save_checkpoint(args.out, model.params | narrow, model.config, model.description)
 
 
 if __name__ == "__main__":

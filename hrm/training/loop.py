@@ -182,9 +182,14 @@ class _Run:
             return
         if not _is_finite(state := parallel.fetch(self.state)):
             raise self._diverged("The weights or their moments stopped being finite")
+        latest = self._describe(state.params)
+        # A scheduler that has asked for a stop may not wait for the validation.
+        if stops_early := is_last and self.step < self.job.recipe.steps:
+            _say(f"Stopping at step {self.step:,}. Saving, and then validating.")
+            self.folder.save(latest, state, best=None)
         scores, best = self._validate(state)
         self.folder.log(record | scores)
-        self.folder.save(self._describe(state.params), state, best)
+        self.folder.save(None if stops_early else latest, state, best)
         self.saved_step, self.best = self.step, best or self.best
 
     def _validate(self, state: TrainState) -> tuple[Record, Checkpoint | None]:

@@ -1,5 +1,7 @@
 """The summary of `explain_lift`, and questions about a card that is not here."""
 
+import re
+
 import jax
 import jax.extend
 import jax.numpy as jnp
@@ -32,7 +34,7 @@ def test_the_share_counts_factorisations_convolutions_and_the_steps_of_a_scan():
     assert first == f"On {H100}, 80% of the arithmetic reaches the kernels, in 1 of 1 products."
     assert heaviest.startswith("  15% conv_general_dilated of float32[8,64,128,128] and")
     assert "test_lift_report.py" in str(report)
-    assert "4% cholesky" in str(report)
+    assert re.search("4% cholesky of .*, at test_lift_report.py", str(report))
     assert "args[3], flyte24[64,64,3,3]" in str(report)
 
 

@@ -9,6 +9,7 @@ import pytest
 import hrm
 from hrm import data
 from hrm.checkpoints import manifest
+from hrm.training import loop
 from tests.hrm_tests.models import command, refusal
 from tests.hrm_tests.runs import losses, saved_state, training
 
@@ -27,6 +28,19 @@ def stopped(dataset, tmp_path_factory):
 def run(stopped, tmp_path):
     """A run that has made one of its six steps."""
     return shutil.copytree(stopped, tmp_path / "run")
+
+
+def test_a_run_that_is_stopped_saves_before_it_validates(dataset, tmp_path, monkeypatch):
+    def killed(*_):
+        raise SystemError
+
+    monkeypatch.setattr(loop._Run, "_validate", killed)
+    with pytest.raises(SystemError):
+        command(*training(dataset, tmp_path, ONE_STEP))
+    assert saved_state(tmp_path).step == 1
+    monkeypatch.undo()
+    command(*training(dataset, tmp_path))
+    assert saved_state(tmp_path).step == 6
 
 
 def contents(folder):

@@ -22,6 +22,7 @@ from jax import lax
 from pallas_kernels.gpu import launch
 from pallas_kernels.gpu.ring import Ref, block_spec, store_unoptimized
 from pallas_kernels.hopper.layouts import WGMMA
+from pallas_kernels.transformer.linear.epilogues import narrow
 from pallas_kernels.transformer.mixer import pipeline
 from pallas_kernels.transformer.mixer.pipeline import Tile
 from pallas_kernels.transformer.mixer.schedule import CONSUMERS, MixerSchedule, MixerScratch
@@ -45,7 +46,7 @@ def forward(
             (wide,) = _dots((_pad(x, schedule.depth), chunk.at[:, : 2 * width]))
             half, up = 0.5 * wide[:, :width], wide[:, width:]
             silu = half * jnp.tanh(half) + half
-            return _narrow(silu * up), _transposed(chunk.at[: schedule.length, 2 * width :])
+            return narrow(silu * up), _transposed(chunk.at[: schedule.length, 2 * width :])
 
         z = tile.add_chunks(x, down_product)
         scale = lax.rsqrt((z * z).sum(axis=1) * (1 / schedule.positions) + eps)
@@ -80,7 +81,7 @@ def backward(
                 (_pad(x, schedule.depth), gate_up), (_pad(by_z, schedule.depth), down)
             )
             slopes = _slopes(wide[:, :width], wide[:, width:])
-            by_wide = jnp.concatenate([_narrow(by_gated * slope) for slope in slopes], axis=1)
+            by_wide = jnp.concatenate([narrow(by_gated * slope) for slope in slopes], axis=1)
             return by_wide, _transposed(gate_up.at[: schedule.length])
 
         tile.store(by_h, tile.add_chunks(by_z, gate_up_gradient))
@@ -120,7 +121,7 @@ def weight_gradient(
             x, by_z = (block.at[0] for block in streamed.wait(step))
             gate, up = _dots((g, x), (u, x))
             gate_slope, silu = _slopes(gate, up)
-            gated, *slopes = map(_narrow, (silu * up, gate_slope, silu))
+            gated, *slopes = map(narrow, (silu * up, gate_slope, silu))
             plgpu.wgmma(by_down, gated, _transposed(by_z.at[: schedule.length]))
             plgpu.wgmma_wait(0)
             prefetch(
@@ -148,7 +149,7 @@ def _norm_gradient(
 ) -> jax.Array:
     y, g = y.astype(jnp.float32), (by_branch + by_skip).astype(jnp.float32)
     along = (g * y).sum(axis=1) * (1 / positions)
-    return _narrow((g - y * _spread(along, y)) * _spread(scale, y))
+    return narrow((g - y * _spread(along, y)) * _spread(scale, y))
 
 
 def _slopes(gate: jax.Array, up: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -183,11 +184,6 @@ def _pad(x: jax.Array, columns: int) -> jax.Array:
         return x
     zeros = plgpu.layout_cast(jnp.zeros((len(x), columns - x.shape[1]), x.dtype), WGMMA)
     return jnp.concatenate([x, zeros], axis=1)
-
-
-def _narrow(x: jax.Array) -> jax.Array:
-    """Without the barrier the compiler narrows it later, and runs out of registers meanwhile."""
-    return lax.optimization_barrier(x.astype(jnp.bfloat16))
 
 
 def _spread(vector: jax.Array, like: jax.Array) -> jax.Array:
