@@ -1,4 +1,8 @@
-"""The online softmax, which takes a row's scores a few at a time."""
+"""The online softmax, which takes a row's scores a few at a time.
+
+It follows each row's largest score. The bfloat16 kernels save that work by keeping an offset from
+their first keys, which a mask or a bias could make infinite here.
+"""
 
 import math
 from typing import Any, NamedTuple, Self

@@ -308,6 +308,7 @@ def general(a, b):
     )
 
 
+@pytest.mark.unoptimised
 @pytest.mark.parametrize("function", [gaussian_process, general])
 @pytest.mark.parametrize("outside", [False, True], ids=["inside", "outside"])
 def test_derivatives(function, outside):

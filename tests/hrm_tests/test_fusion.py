@@ -125,7 +125,7 @@ def test_float32_attention_runs_on_the_kernels_where_it_is_planned(heads, routin
     config = dataclasses.replace(CONFIG, forward_dtype="float32", num_heads=heads)
     plan = plan_for(config, routing, budget=budget)
     with as_if_on():
-        text = cuda_text(functools.partial(gradient, config, plan), *shapes(config))
+        text = cuda_text(functools.partial(logits, config, plan), *shapes(config))
     is_fused = any("attention" in name for name in kernels_in(text))
     assert is_fused == (routing == "L" and not spill)
     assert spill in spills(plan)["L.attention"] if spill else "L.attention" not in spills(plan)
