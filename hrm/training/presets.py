@@ -1,4 +1,4 @@
-"""Models and recipes that are known to learn."""
+"""Models, each with a recipe that trains it."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -18,6 +18,9 @@ class Preset(NamedTuple):
 
     def for_task(self, task: str | None) -> "Preset":
         return self.by_task.get(task or "", self)
+
+    def changed(self, config: Mapping[str, Any], recipe: Mapping[str, Any]) -> "Preset":
+        return self._replace(config={**self.config, **config}, recipe={**self.recipe, **recipe})
 
     def config_for(self, task: str | None) -> dict[str, Any]:
         """Returns the config's fields. Position tables are the task's own, or else RoPE."""
@@ -79,9 +82,8 @@ _QUICK = Preset(
     },
     validate_every=2000,
 )
-_QUICK_MAZE = Preset(
+_QUICK_MAZE = _QUICK.changed(
     config={
-        **_QUICK.config,
         "hidden_size": 128,
         "puzzle_emb_ndim": 0,
         "num_heads": 2,
@@ -97,9 +99,25 @@ _QUICK_MAZE = Preset(
         "halt_max_steps": 8,
         "halt_exploration_prob": 0.5,
     },
-    recipe={**_QUICK.recipe, "steps": 7200, "batch_size": 32, "feedback_noise": 0.0},
-    validate_every=2000,
+    recipe={"steps": 7200, "batch_size": 32, "feedback_noise": 0.0},
 )
+# The size and Muon's rate are priml's.
+_THOROUGH = _QUICK.changed(
+    config={"hidden_size": 512, "puzzle_emb_ndim": 512, "num_heads": 8},
+    recipe={"steps": 18_000, "batch_size": 384, "muon_lr": 0.02},
+)
+# More steps alone do not help on mazes, so it is wider, and has priml's 32 blocks in a segment.
+_THOROUGH_MAZE = _QUICK_MAZE.changed(
+    config={"hidden_size": 256, "num_heads": 4, "H_cycles": 2, "L_cycles": 7},
+    recipe={"steps": 11_000},
+)
+
+
+def _with_grids(preset: Preset, maze: Preset) -> Preset:
+    """Adds settings for mazes and ARC. ARC also needs a puzzle embedding, at the TRM's rate."""
+    arc = maze.changed({"puzzle_emb_ndim": maze.config["hidden_size"]}, {"puzzle_emb_lr": 1e-2})
+    return preset._replace(by_task={"maze": maze, "arc": arc})
+
 
 DEFAULT = "small"
 PRESETS = {
@@ -154,8 +172,9 @@ PRESETS = {
         },
         validate_every=3000,
     ),
-    # A minute on one H100 or H200.
-    "quick": _QUICK._replace(by_task={"maze": _QUICK_MAZE}),
+    # For about one and eight minutes on one H100 or H200.
+    "quick": _with_grids(_QUICK, _QUICK_MAZE),
+    "thorough": _with_grids(_THOROUGH, _THOROUGH_MAZE),
     # The HRM's authors' model and recipe for Sudoku-Extreme and Maze-Hard.
     "published": Preset(config={}, recipe={}, validate_every=2000, epochs=20_000),
     # The TRM's authors' models and recipes for Sudoku-Extreme, Maze-Hard and ARC.

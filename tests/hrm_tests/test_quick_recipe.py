@@ -10,6 +10,7 @@ import pytest
 import flyte_jax as fj
 import hrm
 from hrm import tasks
+from hrm.model import forward
 from hrm.training import step, updates
 from hrm.training.muon import muon
 from hrm.training.presets import PRESETS
@@ -92,20 +93,27 @@ def test_half_of_the_rows_get_feedback_noise():
     assert shares == pytest.approx([0.85] + [0.03] * 5, abs=0.005)
 
 
+@pytest.mark.parametrize("name", ["quick", "thorough"])
 @pytest.mark.parametrize(
-    ("task", "tables", "encodings", "own_loss"),
+    ("task", "cells", "tables", "encodings", "parts"),
     [
-        ("sudoku", "sudoku", "none", True),
-        ("maze", "maze", "none", False),
-        (None, "", "rope", False),
+        ("sudoku", 81, "sudoku", "none", {"auxiliary_loss", "puzzle_emb_ndim"}),
+        ("maze", 900, "", "rope", {"local_mixing"}),
+        ("arc", 900, "", "rope", {"local_mixing", "puzzle_emb_ndim"}),
+        (None, 50, "", "rope", {"puzzle_emb_ndim"}),
     ],
 )
-def test_quick_takes_what_each_task_has(task, tables, encodings, own_loss):
-    config = hrm.Config(81, 11, **PRESETS["quick"].config_for(task))
-    recipe = hrm.Recipe(**PRESETS["quick"].recipe_for(task))
+def test_a_preset_suits_each_task_and_is_fused(name, task, cells, tables, encodings, parts):
+    preset = PRESETS[name].for_task(task)
+    config = hrm.Config(cells, 12, **preset.config_for(task))
+    recipe = hrm.Recipe(**preset.recipe_for(task))
     step.check_recipe(recipe, config, tasks.find(task))
     assert (config.position_tables, config.pos_encodings) == (tables, encodings)
-    assert bool(recipe.auxiliary_loss) == own_loss
+    settings = vars(config) | vars(recipe)
+    optional = "auxiliary_loss", "local_mixing", "puzzle_emb_ndim"
+    assert {part for part in optional if settings[part]} == parts
+    fusion = forward.default_plan(config, recipe.batch_size).L.fusion
+    assert all(map(fusion.covers, ["qkv", "attention", "swiglu", "norm"]))
 
 
 @pytest.mark.parametrize(
