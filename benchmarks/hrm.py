@@ -53,7 +53,7 @@ _MODEL_FLAGS = [
 def _preset() -> Preset:
     preset = PRESETS[_PRESET.value]
     given = {flag.name: flag.value for flag in _MODEL_FLAGS if flag.present}
-    return preset._replace(config={**preset.config, **given})
+    return preset.changed(config=given, recipe={})
 
 
 def _training_batch_size() -> int:

@@ -116,6 +116,11 @@ def test_a_preset_suits_each_task_and_is_fused(name, task, cells, tables, encodi
     assert all(map(fusion.covers, ["qkv", "attention", "swiglu", "norm"]))
 
 
+def test_position_tables_are_those_of_the_task():
+    config = hrm.Config(81, 11, **PRESETS["quick"].config_for("maze"))
+    assert (config.position_tables, config.pos_encodings) == ("maze", "none")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
