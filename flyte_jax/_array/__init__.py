@@ -177,10 +177,15 @@ class FlyteArray(Elementwise):
     def __repr__(self) -> str:
         return describe(self.format, self._planes)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Format]:
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Format]:
+        # Every call of a jitted function runs this for each flyte, so it makes no keys.
         refuse_arithmetic()
-        keys = map(jax.tree_util.GetAttrKey, (*self.format.plane_names, "tap"))
-        return list(zip(keys, (*self._planes, self._tap), strict=True)), self.format
+        return (*self._planes, self._tap), self._format
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Format]:
+        leaves, format = self.tree_flatten()
+        keys = map(jax.tree_util.GetAttrKey, (*format.plane_names, "tap"))
+        return list(zip(keys, leaves, strict=True)), format
 
     @classmethod
     def tree_unflatten(cls, format: Format, leaves: Iterable[Any]) -> FlyteArray:
