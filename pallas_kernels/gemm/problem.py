@@ -176,6 +176,11 @@ class Problem:
         return self.m * self.n <= 16
 
     @property
+    def is_short_matvec(self) -> bool:
+        """Whether it is a matrix-vector product that HBM feeds in about the time of a launch."""
+        return 1 in (self.m, self.n) and self.values < 2**22
+
+    @property
     def passes_gain_nothing(self) -> bool:
         """Whether float arithmetic is as fast as passes, because memory bounds both.
 

@@ -114,7 +114,7 @@ def three_pass_obstacle(call: Call, device: Device) -> str | None:
 
 
 def kernel_drawback(call: Call, device: Device) -> str | None:
-    """Says why XLA is as fast as a GPU kernel for this product, if it is."""
+    """Says why XLA is the better choice than a GPU kernel for this product, if it is."""
     problem = call.problem
     if problem.is_bfloat16:
         return "both operands are bfloat16, so nothing needs converting"
@@ -122,6 +122,8 @@ def kernel_drawback(call: Call, device: Device) -> str | None:
         return "float32 arithmetic is as fast for a short K, or for a vector times plain floats"
     if (problem.m == 1 and problem.b.k_major) or (problem.n == 1 and problem.a.k_major):
         return "it decodes and sums the rows of a matrix-vector product at full bandwidth"
+    if problem.is_short_matvec:
+        return "a kernel would save a small matrix-vector product little, and compiles slowly"
     if problem.is_thin or problem.m * problem.k * problem.n < 16**3:
         return "the matrices are much smaller than a tile"
     return None

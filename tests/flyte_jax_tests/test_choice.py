@@ -182,6 +182,20 @@ def test_a_thin_product_is_not_padded_to_a_tile():
         assert not kernels(fj.matmul, typed(2, 100_000), typed(100_000, 2))
 
 
+@pytest.mark.lowering
+def test_a_vector_needs_no_kernel_for_a_small_flyte():
+    with as_if_on():
+        assert not kernels(fj.matmul, typed(768, kind="float32"), typed(768, 3072))
+        assert kernels(fj.matmul, typed(2048, kind="float32"), typed(2048, 2048))
+
+
+@pytest.mark.gpu
+def test_xla_stores_neither_a_small_flytes_values_nor_its_terms():
+    x, w = typed(768, kind="float32"), typed(768, 3072)
+    plan = jax.jit(fj.matmul).lower(x, w).compile().memory_analysis()
+    assert plan.temp_size_in_bytes < w.size / 2
+
+
 def test_a_wide_flyte_needs_x64():
     with jax.enable_x64(True):
         w = fj.encode(np.ones((2, 2)), "flyte40")

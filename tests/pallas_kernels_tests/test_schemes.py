@@ -14,6 +14,7 @@ from pallas_kernels.gemm.hopper.schedule import Schedule
 from pallas_kernels.gemm.problem import FLOAT32, Matrix, Problem
 from pallas_kernels.gemm.schemes.bfloat16 import Bfloat16Passes
 from pallas_kernels.gemm.schemes.float16_two import TwoPasses
+from pallas_kernels.gemm.schemes.floats import FloatArithmetic
 from pallas_kernels.gemm.schemes.int8 import Int8Residues
 from tests import oracle
 from tests.products import GPU, INTERPRETER, context_of, error, on_hopper, stored
@@ -100,6 +101,15 @@ def assert_each_output_is_bounded(route, kind, x, y):
 def test_narrow_operands_keep_the_contract(route, kinds, k):
     for positive in False, True:
         assert average_error(route, kinds, k, positive) <= EPSILON[kinds[0]]
+
+
+@pytest.mark.parametrize("k", [768, 100, 33])
+def test_float_arithmetic_sums_a_vector_down_the_columns_of_a_flyte(k):
+    a, x = stored(RNG(0).standard_normal((2, 1, k)), "float32")
+    b, y = stored(RNG(1).standard_normal((1, k, 40)), "flyte24")
+    a, b, scheme = as_matrix(a), as_matrix(b), FloatArithmetic(FLOAT32)
+    assert error(oracle.widen(in_xla(scheme, a, b)), x @ y) < 3e-7
+    assert error(oracle.widen(in_xla(scheme, b.mT, a.mT)), (x @ y).mT) < 3e-7
 
 
 @pytest.mark.gpu

@@ -1,11 +1,13 @@
 """XLA's own dots on the decoded values: float arithmetic, or one TF32 pass."""
 
 import dataclasses
+import math
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from pallas_kernels.gemm import blocks
 from pallas_kernels.gemm.problem import Matrix, Precision, Problem
@@ -14,6 +16,7 @@ from pallas_kernels.hardware import AMPERE, H100, Device
 from pallas_kernels.tiers import cdiv
 
 _BLOCK_K = 4096  # It bounds the error of one sum, and the size of the decoded copies.
+_RUN = 16  # The terms of a matrix-vector product that one thread adds up.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +42,18 @@ class FloatArithmetic(XlaScheme):
         return f"{self.dtype} arithmetic"
 
     def multiply(self, a: Matrix, b: Matrix, out_dtype: np.dtype) -> jax.Array:
-        if not _is_vector(Problem.of(a, b)):
+        if not _is_vector(problem := Problem.of(a, b)):
             return blocks.sum_over_k(float_dot, a, b, self.block_k)
         # XLA fuses this with the decoding, which it does not do for a dot.
         x, y = blocks.decode(a, b)
         x, y = x.mT if a.transposed else x, y if b.transposed else y.mT
-        return jnp.sum(x[..., :, None, :] * y[..., None, :, :], axis=-1)
+        terms = x[..., :, None, :] * y[..., None, :, :]
+        matrix = problem.b if problem.m == 1 else problem.a
+        if matrix.k_major or problem.is_plain or not problem.is_short_matvec:
+            return terms.sum(-1)
+        # XLA would store every term before it sums down the columns. Short runs it does fuse.
+        runs = jnp.moveaxis(terms, -1, 0).reshape(-1, math.gcd(problem.k, _RUN), *terms.shape[:-1])
+        return lax.optimization_barrier(runs.sum(1)).sum(0)
 
     def work(self, problem: Problem) -> Work:
         real = np.finfo(self.dtype).dtype.name
