@@ -204,7 +204,8 @@ class _Run:
             record[f"valid/{name}/exact_accuracy_after_all_steps"] = all_steps.exact_accuracy
             params = state.params | (state.average if averaged else {})
             candidates.append(self._describe(params, averaged=averaged, score=_score(first_halt)))
-        winner = max(candidates, key=lambda candidate: candidate.score)
+        # Both may be perfect on training examples. Then the average is better on new ones.
+        winner = max(candidates, key=lambda candidate: (candidate.score, candidate.averaged))
         _say(f"Step {self.step:,}: {winner.score[0]:.1%} exact in validation.")
         # After a kill the best may be ahead of the latest. Those steps have been judged already.
         wins = not self.best or (winner.score >= self.best.score and self.step > self.best.step)

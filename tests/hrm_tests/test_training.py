@@ -50,11 +50,15 @@ def test_a_run_leaves_two_checkpoints_a_log_and_a_curve(unbroken, dataset):
     assert seconds == sorted(seconds)
     assert seconds[-1] < log[-1]["seconds"]  # That has two validations and saves too.
     candidates = [
-        ((r[f"valid/{kind}/exact_accuracy"], r[f"valid/{kind}/accuracy"]), r["step"], kind)
+        (
+            (r[f"valid/{kind}/exact_accuracy"], r[f"valid/{kind}/accuracy"]),
+            r["step"],
+            kind == "average",
+        )
         for r, kind in itertools.product(log[1::2], ("weights", "average"))
     ]
     best = hrm.load_checkpoint(unbroken)
-    assert (best.score, best.step, "average" if best.averaged else "weights") == max(candidates)
+    assert (best.score, best.step, best.averaged) == max(candidates)  # The average wins a tie.
     assert (best.config, best.recipe) == (CONFIG, RECIPE)
     assert best.description == data.load(dataset, "train").description
     assert best.params["lm_head"]["weight"].format == fj.flyte24

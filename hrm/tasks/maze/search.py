@@ -32,7 +32,8 @@ def distances(mazes: jax.Array) -> jax.Array:
         return jnp.any((old != new).any(1) & ((mazes == START) & (new == far)).any(1))
 
     def advance(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        return state[1], lax.fori_loop(0, _STEPS_PER_CHECK, spread, state[1])
+        # Unrolled, the steps are one CUDA graph. One by one, their launches take 2 ms.
+        return state[1], lax.fori_loop(0, _STEPS_PER_CHECK, spread, state[1], unroll=True)
 
     first = jnp.where(mazes == GOAL, 0, far).astype(jnp.int32)
     return lax.while_loop(goes_on, advance, (first - 1, first))[1]
