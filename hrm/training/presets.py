@@ -99,23 +99,43 @@ _QUICK_MAZE = _QUICK.changed(
         "halt_max_steps": 8,
         "halt_exploration_prob": 0.5,
     },
-    recipe={"steps": 7200, "batch_size": 32, "feedback_noise": 0.0},
+    recipe={"steps": 9000, "batch_size": 32, "feedback_noise": 0.0},
 )
-# The size and Muon's rate are priml's.
+# The cycles are priml's, at half of its width, so that one kernel does a block's tail.
 _THOROUGH = _QUICK.changed(
-    config={"hidden_size": 512, "puzzle_emb_ndim": 512, "num_heads": 8},
-    recipe={"steps": 18_000, "batch_size": 384, "muon_lr": 0.02},
-)
-# More steps alone do not help on mazes, so it is wider, and has priml's 32 blocks in a segment.
+    config={"H_cycles": 6, "L_cycles": 9},
+    recipe={"steps": 17_000, "batch_size": 408, "muon_lr": 0.015},
+)._replace(validate_every=6000)
+# More steps alone do not help on mazes, so it is wider and deeper, and sees its last answer.
 _THOROUGH_MAZE = _QUICK_MAZE.changed(
-    config={"hidden_size": 256, "num_heads": 4, "H_cycles": 2, "L_cycles": 7},
-    recipe={"steps": 11_000},
-)
+    config={
+        "hidden_size": 256,
+        "num_heads": 4,
+        "H_cycles": 3,
+        "L_cycles": 7,
+        "normed_mlp": True,
+        "answer_feedback": True,
+    },
+    recipe={"steps": 12_000, "feedback_noise": 0.15},
+)._replace(validate_every=6000)
 
 
-def _with_grids(preset: Preset, maze: Preset) -> Preset:
-    """Adds settings for mazes and ARC. ARC also needs a puzzle embedding, at the TRM's rate."""
-    arc = maze.changed({"puzzle_emb_ndim": maze.config["hidden_size"]}, {"puzzle_emb_lr": 1e-2})
+def _with_grids(preset: Preset, maze: Preset, arc_steps: int) -> Preset:
+    """Adds settings for mazes and for ARC.
+
+    ARC has many rules to learn, so it trades cycles for layers and examples. Its puzzle embedding
+    has the TRM's rate.
+    """
+    arc = maze.changed(
+        config={
+            "puzzle_emb_ndim": maze.config["hidden_size"],
+            "L_layers": 4,
+            "H_cycles": 1,
+            "L_cycles": 2,
+            "halt_max_steps": 4,
+        },
+        recipe={"steps": arc_steps, "batch_size": 64, "puzzle_emb_lr": 1e-2},
+    )
     return preset._replace(by_task={"maze": maze, "arc": arc})
 
 
@@ -173,8 +193,8 @@ PRESETS = {
         validate_every=3000,
     ),
     # For about one and eight minutes on one H100 or H200.
-    "quick": _with_grids(_QUICK, _QUICK_MAZE),
-    "thorough": _with_grids(_THOROUGH, _THOROUGH_MAZE),
+    "quick": _with_grids(_QUICK, _QUICK_MAZE, arc_steps=6000),
+    "thorough": _with_grids(_THOROUGH, _THOROUGH_MAZE, arc_steps=18_000),
     # The HRM's authors' model and recipe for Sudoku-Extreme and Maze-Hard.
     "published": Preset(config={}, recipe={}, validate_every=2000, epochs=20_000),
     # The TRM's authors' models and recipes for Sudoku-Extreme, Maze-Hard and ARC.
