@@ -99,6 +99,10 @@ class Config:
         "RoPE has two dimensions.",
         False,
     )
+    puzzle_emb_broadcast: bool = setting(
+        "If this is set, the puzzle embedding is added at every position, not only the first.",
+        False,
+    )
 
     def __post_init__(self) -> None:
         check_integers(self, "seq_len", "vocab_size", "num_puzzle_identifiers", least=1)
@@ -114,7 +118,7 @@ class Config:
         check_choices(self, "H_dtype", "L_dtype", among=(*_DTYPES, None))
         check_choices(self, "cudnn_attention", "mlp_t", "no_ACT_continue", among=(True, False))
         check_choices(self, "qk_norm", "normed_mlp", "answer_feedback", among=(True, False))
-        check_choices(self, "remat", "local_mixing", among=(True, False))
+        check_choices(self, "remat", "local_mixing", "puzzle_emb_broadcast", among=(True, False))
         if not (isinstance(self.architecture, str) and self.architecture.isidentifier()):
             raise ValueError(f"Got architecture={self.architecture!r}. Use a name such as 'hrm'.")
         if not isinstance(self.position_tables, str):
@@ -139,6 +143,11 @@ class Config:
         if self.mlp_t and self.qk_norm:
             raise ValueError(
                 "Got mlp_t=True and qk_norm=True, but a mixer has no queries. Use one."
+            )
+        if self.puzzle_emb_broadcast and self.puzzle_emb_ndim != self.hidden_size:
+            raise ValueError(
+                f"Got puzzle_emb_broadcast=True and puzzle_emb_ndim={self.puzzle_emb_ndim}. Turn "
+                f"it off, or give the embedding the states' width, {self.hidden_size}."
             )
         room = self.puzzle_emb_len * self.hidden_size
         if room and not 0 < self.puzzle_emb_ndim <= room:

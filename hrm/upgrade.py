@@ -23,6 +23,7 @@ CONFIG = {
     "halt_loss_weight": 0.5,
     "remat": False,
     "local_mixing": False,
+    "puzzle_emb_broadcast": False,
 }
 RECIPE = {
     "extra_clues": 0.0,

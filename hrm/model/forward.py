@@ -124,11 +124,14 @@ def puzzle_rows(params: Params, config: Config, puzzle_identifiers: jax.Array) -
 def embed(params: Params, config: Config, inputs: jax.Array, rows: jax.Array) -> jax.Array:
     """Returns (batch, positions, hidden_size): each puzzle's row, then its tokens' embeddings."""
     dtype, width = config.dtype("L"), config.hidden_size
-    prefix = jnp.pad(rows, [(0, 0), (0, config.prefix_len * width - config.puzzle_emb_ndim)])
-    prefix = prefix.astype(dtype).reshape(len(inputs), config.prefix_len, width)
-    # Each has zeros in the other's place. XLA fuses their sum, but not a concatenation.
-    tokens = _look_up(params["embed_tokens"], config, inputs)
-    x = tokens + jnp.pad(prefix, [(0, 0), (0, config.seq_len), (0, 0)])
+    x = _look_up(params["embed_tokens"], config, inputs)
+    if config.puzzle_emb_broadcast:
+        x += rows.astype(dtype)[:, None]
+    else:
+        prefix = jnp.pad(rows, [(0, 0), (0, config.prefix_len * width - config.puzzle_emb_ndim)])
+        prefix = prefix.astype(dtype).reshape(len(inputs), config.prefix_len, width)
+        # Each has zeros in the other's place. XLA fuses their sum, but not a concatenation.
+        x += jnp.pad(prefix, [(0, 0), (0, config.seq_len), (0, 0)])
     if config.position_tables:
         x += position_tables.embed(params, config)[None]
     if config.pos_encodings == "learned":

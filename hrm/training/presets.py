@@ -123,18 +123,20 @@ _THOROUGH_MAZE = _QUICK_MAZE.changed(
 def _with_grids(preset: Preset, maze: Preset, arc_steps: int) -> Preset:
     """Adds settings for mazes and for ARC.
 
-    ARC has many rules to learn, so it trades cycles for layers and examples. Its puzzle embedding
-    has the TRM's rate.
+    ARC has many rules to learn, so it trades cycles for layers. It has one segment, because in so
+    short a run new examples teach far more than further segments. Its embedding has the TRM's rate.
     """
     arc = maze.changed(
         config={
             "puzzle_emb_ndim": maze.config["hidden_size"],
+            "puzzle_emb_broadcast": True,
             "L_layers": 4,
             "H_cycles": 1,
             "L_cycles": 2,
-            "halt_max_steps": 4,
+            "answer_feedback": False,
+            "halt_max_steps": 1,
         },
-        recipe={"steps": arc_steps, "batch_size": 64, "puzzle_emb_lr": 1e-2},
+        recipe={"steps": arc_steps, "batch_size": 64, "puzzle_emb_lr": 1e-2, "feedback_noise": 0.0},
     )
     return preset._replace(by_task={"maze": maze, "arc": arc})
 

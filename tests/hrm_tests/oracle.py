@@ -13,6 +13,8 @@ def segment(weights, config, inputs, ids, states=None, answer=None):
         x[:, : config.puzzle_emb_ndim] = w["puzzle_emb.weights"][ids]
     x = x.reshape(len(inputs), prefix, width)
     x = np.concatenate([x, w["embed_tokens.embedding_weight"][inputs]], axis=1)
+    if config.puzzle_emb_broadcast:
+        x[:, 1:] += x[:, :1]
     if config.position_tables == "sudoku":
         box = round(config.seq_len**0.25)
         for cell, (i, j) in enumerate(np.ndindex(box * box, box * box)):

@@ -103,8 +103,9 @@ def test_the_authors_checkpoint_imports_and_exports(tmp_path, monkeypatch, capsy
         quick(L_cycles=2),
         quick(mlp_t=True, qk_norm=False, puzzle_emb_len=3),
         quick(local_mixing=True, pos_encodings="rope", rope_theta=9.0, puzzle_emb_len=2),
+        quick(puzzle_emb_broadcast=True, puzzle_emb_ndim=QUICK.hidden_size, puzzle_emb_len=2),
     ],
-    ids=["attention", "mixer", "local"],
+    ids=["attention", "mixer", "local", "broadcast"],
 )
 def test_two_segments_with_every_option_match_the_oracle(config):
     params = hrm.from_state_dict(random_weights(config), config, "flyte24")
