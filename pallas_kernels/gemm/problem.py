@@ -176,6 +176,11 @@ class Problem:
         return self.m * self.n <= 16
 
     @property
+    def is_k_major_matvec(self) -> bool:
+        """Whether it is a matrix-vector product whose sums run along the matrix's stored rows."""
+        return (self.m == 1 and self.b.k_major) or (self.n == 1 and self.a.k_major)
+
+    @property
     def is_short_matvec(self) -> bool:
         """Whether it is a matrix-vector product that HBM feeds in about the time of a launch."""
         return 1 in (self.m, self.n) and self.values < 2**22

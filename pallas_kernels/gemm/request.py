@@ -120,7 +120,7 @@ def kernel_drawback(call: Call, device: Device) -> str | None:
         return "both operands are bfloat16, so nothing needs converting"
     if problem.passes_gain_nothing:
         return "float32 arithmetic is as fast for a short K, or for a vector times plain floats"
-    if (problem.m == 1 and problem.b.k_major) or (problem.n == 1 and problem.a.k_major):
+    if problem.is_k_major_matvec:
         return "it decodes and sums the rows of a matrix-vector product at full bandwidth"
     if problem.is_short_matvec:
         return "a kernel would save a small matrix-vector product little, and compiles slowly"

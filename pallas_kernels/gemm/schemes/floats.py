@@ -48,8 +48,7 @@ class FloatArithmetic(XlaScheme):
         x, y = blocks.decode(a, b)
         x, y = x.mT if a.transposed else x, y if b.transposed else y.mT
         terms = x[..., :, None, :] * y[..., None, :, :]
-        matrix = problem.b if problem.m == 1 else problem.a
-        if matrix.k_major or problem.is_plain or not problem.is_short_matvec:
+        if problem.is_k_major_matvec or problem.is_plain or not problem.is_short_matvec:
             return terms.sum(-1)
         # XLA would store every term before it sums down the columns. Short runs it does fuse.
         runs = jnp.moveaxis(terms, -1, 0).reshape(-1, math.gcd(problem.k, _RUN), *terms.shape[:-1])
