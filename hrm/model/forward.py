@@ -122,7 +122,10 @@ def puzzle_rows(params: Params, config: Config, puzzle_identifiers: jax.Array) -
 
 
 def embed(params: Params, config: Config, inputs: jax.Array, rows: jax.Array) -> jax.Array:
-    """Returns (batch, positions, hidden_size): each puzzle's row, then its tokens' embeddings."""
+    """Returns (batch, positions, hidden_size): each puzzle's row, then its tokens' embeddings.
+
+    With `puzzle_emb_broadcast`, the row is added at every position.
+    """
     dtype, width = config.dtype("L"), config.hidden_size
     x = _look_up(params["embed_tokens"], config, inputs)
     if config.puzzle_emb_broadcast:
