@@ -14,7 +14,8 @@ from hrm.fields import check_choices, check_integers, check_numbers, documented,
 
 Level = Literal["L", "H"]  # The model's fast and slow level.
 
-DATA_FIELDS = "seq_len", "vocab_size", "num_puzzle_identifiers"  # A dataset decides these.
+# A dataset decides these.
+DATA_FIELDS = "seq_len", "vocab_size", "num_puzzle_identifiers", "puzzle_emb_variants"
 
 _DTYPES = "bfloat16", "float32"
 _LOSSES = "stablemax_cross_entropy", "softmax_cross_entropy"
@@ -30,7 +31,7 @@ class Config:
 
     seq_len: int = setting("A puzzle has this many tokens.")
     vocab_size: int = setting("There are this many kinds of token.")
-    num_puzzle_identifiers: int = setting("The puzzle embedding has this many rows.", 1)
+    num_puzzle_identifiers: int = setting("There are this many puzzle identifiers.", 1)
     puzzle_emb_ndim: int = setting("The puzzle embedding has this width. 0 leaves it out.", 512)
     hidden_size: int = setting("The states of both levels have this width.", 512)
     num_heads: int = setting("Attention has this many heads.", 8)
@@ -100,12 +101,17 @@ class Config:
         False,
     )
     puzzle_emb_broadcast: bool = setting(
-        "If this is set, the puzzle embedding is added at every position, not only the first.",
+        "If this is set, the puzzle embedding is added to every token, and needs no position.",
         False,
+    )
+    puzzle_emb_variants: int = setting(
+        "This many consecutive identifiers share a row of the puzzle embedding. A small table, "
+        "common to all rows, tells them apart.",
+        1,
     )
 
     def __post_init__(self) -> None:
-        check_integers(self, "seq_len", "vocab_size", "num_puzzle_identifiers", least=1)
+        check_integers(self, *DATA_FIELDS, least=1)
         check_integers(self, "hidden_size", "num_heads", "halt_max_steps", least=1)
         check_integers(self, "L_layers", "H_cycles", "L_cycles", least=1)
         check_integers(self, "H_layers", "puzzle_emb_ndim", "puzzle_emb_len", least=0)
@@ -144,10 +150,10 @@ class Config:
             raise ValueError(
                 "Got mlp_t=True and qk_norm=True, but a mixer has no queries. Use one."
             )
-        if self.puzzle_emb_broadcast and self.puzzle_emb_ndim != self.hidden_size:
+        if self.num_puzzle_identifiers % self.puzzle_emb_variants:
             raise ValueError(
-                f"Got puzzle_emb_broadcast=True and puzzle_emb_ndim={self.puzzle_emb_ndim}. Turn "
-                f"it off, or give the embedding the states' width, {self.hidden_size}."
+                f"Got num_puzzle_identifiers={self.num_puzzle_identifiers}. Use a multiple of "
+                f"puzzle_emb_variants={self.puzzle_emb_variants}."
             )
         room = self.puzzle_emb_len * self.hidden_size
         if room and not 0 < self.puzzle_emb_ndim <= room:
@@ -192,7 +198,8 @@ class Config:
     @property
     def prefix_len(self) -> int:
         """How many positions the puzzle's embedding takes, ahead of its tokens."""
-        return self.puzzle_emb_len or math.ceil(self.puzzle_emb_ndim / self.hidden_size)
+        needed = math.ceil(self.puzzle_emb_ndim / self.hidden_size)
+        return self.puzzle_emb_len or (0 if self.puzzle_emb_broadcast else needed)
 
     @property
     def positions(self) -> int:

@@ -24,6 +24,7 @@ CONFIG = {
     "remat": False,
     "local_mixing": False,
     "puzzle_emb_broadcast": False,
+    "puzzle_emb_variants": 1,
 }
 RECIPE = {
     "extra_clues": 0.0,

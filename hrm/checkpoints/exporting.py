@@ -14,7 +14,7 @@ import flyte_jax as fj
 from flyte_jax.internal import atomic, named_leaves
 from hrm import authors, upgrade
 from hrm.checkpoints.checkpoint import Checkpoint
-from hrm.config import DATA_FIELDS, Config, Level, sizes_of
+from hrm.config import Config, Level, sizes_of
 from hrm.model.architecture import Params
 from hrm.recipe import Recipe
 
@@ -93,9 +93,9 @@ def own_options(model: Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _own_config_fields(config: Config) -> dict[str, Any]:
     """Returns the fields that their settings lack, but for those that `import` would fill in."""
-    theirs = [*_theirs(config).fields, *DATA_FIELDS, "loss_type"]
+    theirs = list(_theirs(config).fields)
     theirs += ["architecture"] if config.architecture in authors.BY_ARCHITECTURE else []
-    own = {name: value for name, value in vars(config).items() if name not in theirs}
+    own = {name: getattr(config, name) for name in upgrade.CONFIG if name not in theirs}
     return {name: value for name, value in own.items() if value != upgrade.CONFIG[name]}
 
 

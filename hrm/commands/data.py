@@ -23,6 +23,10 @@ def define_flags(parser: Parser) -> None:
     help = "Test on this many puzzles, if there is no --test_input. Default: a tenth, up to 1,000."
     add("test_count", int, help)
     add("augment", int, "Store this many symmetric copies with each training puzzle.", 0)
+    help = (
+        "For arc, store each training pair this many times in each symmetry, moved and recoloured."
+    )
+    add("samples", int, help, 0)
     add("seed", int, "The seed decides the generated puzzles, the splits and the copies.", 0)
     help = "Search for a second solution even where the file gives one, and leave such puzzles out."
     add("check_unique", bool, help, False)

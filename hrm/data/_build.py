@@ -23,6 +23,7 @@ def build(
     valid_count: int | None = None,
     test_count: int | None = None,
     augment: int = 0,
+    samples: int = 0,
     seed: int = 0,
     check_unique: bool = False,
     overwrite: bool = False,
@@ -43,11 +44,14 @@ def build(
         valid_count=valid_count,
         test_count=test_count,
         augment=augment,
+        samples=samples,
         seed=seed,
     )
     _writer.check_target(out, overwrite)
     atomic.check_outside(out, inputs + test_inputs)
     chosen = tasks.find(name)
+    if samples and not chosen.takes_samples:
+        raise ValueError(f"--samples={samples} has no effect on the task {name}. Leave it out.")
     if check_unique:
         if not (chosen.unique_label and inputs + test_inputs):
             cause = "no file is read" if chosen.unique_label else f"the task {name} has no search"

@@ -33,6 +33,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "vocab_size": _at_least(1),
     "seq_len": _at_least(1),
     "num_puzzle_identifiers": _at_least(1),
+    "puzzle_emb_variants": _at_least(1),
     "total_groups": _at_least(1),
     "mean_puzzle_examples": (
         lambda value: type(value) in (int, float) and 0 < value < 2**31,
@@ -59,6 +60,7 @@ class Description:
     sets: tuple[str, ...]
     task: str | None
     identifiers_digest: str
+    puzzle_emb_variants: int = 1
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -89,6 +91,7 @@ def describe(fields: Any) -> Description:
     """Checks the fields of a description, and ignores any others."""
     if not isinstance(fields, Mapping):
         raise ValueError(f"a description must be a JSON object, but got {reprlib.repr(fields)}")
+    fields = {"puzzle_emb_variants": 1, **fields}
     for name, (holds, rule) in _RULES.items():
         if name not in fields:
             raise ValueError(f"the field {name} is missing")

@@ -112,6 +112,8 @@ def _write_split(folder: Path, pieces: Iterable[Arrays], task: str, contents: Co
         "mean_puzzle_examples": examples / puzzles,
         "sets": [_SET],
     }
+    if contents.puzzle_emb_variants > 1:
+        fields["puzzle_emb_variants"] = contents.puzzle_emb_variants
     if contents.test_puzzles:  # The TRM's authors read this field too.
         fields["total_puzzles"] = puzzles
     names = _checksums.of_json(contents.identifiers)

@@ -53,13 +53,13 @@ def apply(
       params: From `init`, `from_state_dict` or a checkpoint.
       config: The model. It is static under `jit`.
       inputs: Tokens, (batch, seq_len).
-      puzzle_identifiers: Rows of the puzzle embedding, (batch,).
+      puzzle_identifiers: The puzzles' identifiers, which choose their embeddings, (batch,).
       latents: What the previous segment returned, or None to start afresh.
       plan: The memory tier of each level. It is static. By default both are on chip.
     """
     check_shapes(config, inputs, puzzle_identifiers)
     check_params(params, config, puzzle_identifiers)
-    x = embed(params, config, inputs, puzzle_rows(params, config, puzzle_identifiers))
+    x = embed(params, config, inputs, puzzle_identifiers)
     latents = latents or initial_latents(params, config, len(inputs))
     return segment(params, config, plan or default_plan(config, len(inputs)), latents, x)
 
@@ -93,7 +93,8 @@ def check_params(params: Params, config: Config, puzzle_identifiers: ArrayLike) 
     rows, allowed = len(params["puzzle_emb"]["weights"]), config.num_puzzle_identifiers
     is_traced = isinstance(puzzle_identifiers, jax.core.Tracer)
     ids = np.asarray([allowed - 1] if is_traced else puzzle_identifiers)
-    if len(strays := ids[(ids < -rows) | (ids >= rows)]):
+    known = rows * config.puzzle_emb_variants
+    if len(strays := ids[(ids < -known) | (ids >= known)]):
         raise ValueError(
             f"The puzzle embedding has {rows} row{'s' * (rows != 1)}, and none for the identifier "
             f"{strays[0]}. The config has num_puzzle_identifiers={allowed}. Use the config and the "
@@ -118,23 +119,34 @@ def puzzle_rows(params: Params, config: Config, puzzle_identifiers: jax.Array) -
     """
     if not config.puzzle_emb_ndim:
         return jnp.zeros((len(puzzle_identifiers), 0), jnp.float32)
-    return jnp.take(params["puzzle_emb"]["weights"], puzzle_identifiers, axis=0)
+    return jnp.take(params["puzzle_emb"]["weights"], row_of(config, puzzle_identifiers), axis=0)
 
 
-def embed(params: Params, config: Config, inputs: jax.Array, rows: jax.Array) -> jax.Array:
-    """Returns (batch, positions, hidden_size): each puzzle's row, then its tokens' embeddings.
+def row_of(config: Config, puzzle_identifiers: jax.Array) -> jax.Array:
+    """Returns the index of each identifier's row in the puzzle embedding."""
+    return puzzle_identifiers // config.puzzle_emb_variants
 
-    With `puzzle_emb_broadcast`, the row is added at every position.
+
+def embed(
+    params: Params,
+    config: Config,
+    inputs: jax.Array,
+    puzzle_identifiers: jax.Array,
+    rows: jax.Array | None = None,
+) -> jax.Array:
+    """Returns (batch, positions, hidden_size): the embeddings of the puzzles and of their tokens.
+
+    `rows` stand in for those of `puzzle_rows`.
     """
     dtype, width = config.dtype("L"), config.hidden_size
     x = _look_up(params["embed_tokens"], config, inputs)
-    if config.puzzle_emb_broadcast:
-        x += rows.astype(dtype)[:, None]
-    else:
-        prefix = jnp.pad(rows, [(0, 0), (0, config.prefix_len * width - config.puzzle_emb_ndim)])
-        prefix = prefix.astype(dtype).reshape(len(inputs), config.prefix_len, width)
-        # Each has zeros in the other's place. XLA fuses their sum, but not a concatenation.
-        x += jnp.pad(prefix, [(0, 0), (0, config.seq_len), (0, 0)])
+    if config.puzzle_emb_ndim:
+        rows = puzzle_rows(params, config, puzzle_identifiers) if rows is None else rows
+        if (variants := config.puzzle_emb_variants) > 1:
+            one_hot = jax.nn.one_hot(puzzle_identifiers % variants, variants, dtype=dtype)
+            table = params["embed_variant"]["embedding_weight"]
+            rows += layers.multiply(one_hot, table).astype(rows.dtype)
+        x += _spread(config, rows.astype(dtype))
     if config.position_tables:
         x += position_tables.embed(params, config)[None]
     if config.pos_encodings == "learned":
@@ -171,6 +183,16 @@ def where_rows(mask: jax.Array, chosen: Any, others: Any) -> Any:
         return jnp.where(jnp.expand_dims(mask, range(1, y.ndim)), x.astype(y.dtype), y)
 
     return jax.tree.map(where, chosen, others)
+
+
+def _spread(config: Config, rows: jax.Array) -> jax.Array:
+    """Cuts `rows` to the states' width. The pieces fill the prefix, or their sum every position."""
+    pieces = jnp.pad(rows, [(0, 0), (0, -config.puzzle_emb_ndim % config.hidden_size)])
+    pieces = pieces.reshape(len(rows), pieces.shape[1] // config.hidden_size, config.hidden_size)
+    if config.puzzle_emb_broadcast:
+        return pieces.sum(1, keepdims=True)
+    # The tokens have zeros in the prefix. XLA fuses a sum with them, but not a concatenation.
+    return jnp.pad(pieces, [(0, 0), (0, config.positions - pieces.shape[1]), (0, 0)])
 
 
 def _look_up(table: Params, config: Config, tokens: jax.Array) -> jax.Array:

@@ -82,7 +82,7 @@ def in_lockstep(
 
     `stops` is int32 and sorted. Each array of the result has the leading axes (stops, puzzles).
     """
-    x = forward.embed(params, config, inputs, forward.puzzle_rows(params, config, ids))
+    x = forward.embed(params, config, inputs, ids)
 
     def advance(step: jax.Array, progress: _Progress) -> _Progress:
         latents, (first, _, best) = progress
@@ -132,7 +132,7 @@ def from_queue(
         tokens, row_ids, best = (
             jnp.take(x, rows.puzzle, axis=0, mode="clip") for x in (inputs, ids, answers.q_halt)
         )
-        x = forward.embed(params, config, tokens, forward.puzzle_rows(params, config, row_ids))
+        x = forward.embed(params, config, tokens, row_ids)
         latents, outputs = forward.segment(params, config, plan, rows.latents, x)
         now = Prediction(outputs.logits, outputs.q_halt, rows.steps + 1)
 

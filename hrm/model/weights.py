@@ -98,8 +98,10 @@ def _specs(config: Config) -> dict[str, Parameter]:
     if config.pos_encodings == "learned":
         specs["embed_pos.embedding_weight"] = Parameter.matrix(config.positions, width)
     if config.puzzle_emb_ndim:
-        table = config.num_puzzle_identifiers, config.puzzle_emb_ndim
-        specs["puzzle_emb.weights"] = Parameter(table)
+        variants, ndim = config.puzzle_emb_variants, config.puzzle_emb_ndim
+        specs["puzzle_emb.weights"] = Parameter((config.num_puzzle_identifiers // variants, ndim))
+        if variants > 1:
+            specs["embed_variant.embedding_weight"] = Parameter((variants, ndim))
     if config.answer_feedback:
         specs["embed_answer.embedding_weight"] = Parameter((config.vocab_size, width))
     return specs | position_tables.parameters(config) | architecture_of(config).parameters(config)

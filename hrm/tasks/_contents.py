@@ -36,13 +36,19 @@ class BuildOptions:
     test_count: int | None
     augment: int
     seed: int
+    samples: int = 0
 
     def __post_init__(self) -> None:
         if self.test_inputs and self.test_count is not None:
             raise ValueError(
                 f"--test_input is the whole test set. Leave out --test_count={self.test_count}."
             )
-        for name in "count", "valid_count", "test_count", "augment", "seed":
+        if self.augment and self.samples:
+            raise ValueError(
+                f"--samples={self.samples} draws its own variants. Leave out "
+                f"--augment={self.augment}."
+            )
+        for name in "count", "valid_count", "test_count", "augment", "seed", "samples":
             value, low = getattr(self, name), int(name == "count")
             if value is not None and not (isinstance(value, int) and value >= low):
                 raise ValueError(f"--{name} must be an integer from {low} up, but got {value!r}.")
@@ -73,7 +79,7 @@ class Arrays:
       labels: Tokens, (examples, seq_len).
       puzzle_indices: Each puzzle's first example, and then the number of examples.
       group_indices: Each group's first puzzle, and then the number of puzzles.
-      puzzle_identifiers: Each puzzle's row of the puzzle embedding.
+      puzzle_identifiers: Each puzzle's identifier, which chooses its embedding.
     """
 
     inputs: np.ndarray
@@ -96,6 +102,7 @@ class Contents:
       left_out: A line for each puzzle of the input that could not be used.
       test_puzzles: The test split's puzzles as JSON, for the evaluator of the TRM's authors.
       ignore_label_id: The label that is not scored. With None, that is -100, and 0 is learned.
+      puzzle_emb_variants: How many consecutive identifiers share a row of the puzzle embedding.
     """
 
     kind: Kind
@@ -105,3 +112,4 @@ class Contents:
     left_out: Sequence[str] = ()
     test_puzzles: str | None = None
     ignore_label_id: int | None = 0
+    puzzle_emb_variants: int = 1

@@ -115,6 +115,7 @@ class Task:
       make: From the flags of `data` to a dataset's contents, for a task whose puzzles have
         identifiers or several examples. Without it, the puzzles of `read` or of a generator are
         divided at random between the splits.
+      takes_samples: Whether `make` reads `--samples`.
       recognises: From a sample of inputs and labels, (examples, seq_len), and the vocabulary's
         size, to whether a dataset that names no task is of this one.
       augment: From a key, inputs and labels, (batch, seq_len), to inputs and labels under a random
@@ -152,6 +153,7 @@ class Task:
     unique_label: Callable[[Question], bytes] | None = None
     generators: Mapping[str, Generator] = dataclasses.field(default_factory=dict)
     make: Callable[[BuildOptions], Contents] | None = None
+    takes_samples: bool = False
     recognises: Callable[[np.ndarray, np.ndarray, int], bool] | None = None
     augment: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]] | None = None
     why_not_augment: Callable[[np.ndarray, np.ndarray], str | None] | None = None

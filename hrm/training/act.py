@@ -76,7 +76,9 @@ def step(
       noise: As in `forward.segment`.
     """
     architecture, labels = architecture_of(config), carry.batch["labels"]
-    x = forward.embed(params, config, carry.batch["inputs"], rows)
+    x = forward.embed(
+        params, config, carry.batch["inputs"], carry.batch["puzzle_identifiers"], rows
+    )
     latents, outputs = forward.segment(params, config, plan, carry.latents, x, noise)
     steps = carry.steps + 1
     halted = is_last = steps >= config.halt_max_steps

@@ -123,20 +123,26 @@ _THOROUGH_MAZE = _QUICK_MAZE.changed(
 def _with_grids(preset: Preset, maze: Preset, arc_steps: int) -> Preset:
     """Adds settings for mazes and for ARC.
 
-    ARC has many rules to learn, so it trades cycles for layers. It has one segment, because in so
-    short a run new examples teach far more than further segments. Its embedding has the TRM's rate.
+    ARC has one segment, because in so short a run new examples teach far more than further
+    segments. Muon's decay keeps it from learning its few pairs by heart. Its embedding has the
+    TRM's rate.
     """
     arc = maze.changed(
         config={
             "puzzle_emb_ndim": maze.config["hidden_size"],
             "puzzle_emb_broadcast": True,
-            "L_layers": 4,
             "H_cycles": 1,
-            "L_cycles": 2,
+            "L_cycles": 5,
             "answer_feedback": False,
             "halt_max_steps": 1,
         },
-        recipe={"steps": arc_steps, "batch_size": 64, "puzzle_emb_lr": 1e-2, "feedback_noise": 0.0},
+        recipe={
+            "steps": arc_steps,
+            "batch_size": 64,
+            "puzzle_emb_lr": 1e-2,
+            "muon_weight_decay": 0.05,
+            "feedback_noise": 0.0,
+        },
     )
     return preset._replace(by_task={"maze": maze, "arc": arc})
 
@@ -196,7 +202,7 @@ PRESETS = {
     ),
     # For about one and eight minutes on one H100 or H200.
     "quick": _with_grids(_QUICK, _QUICK_MAZE, arc_steps=6000),
-    "thorough": _with_grids(_THOROUGH, _THOROUGH_MAZE, arc_steps=18_000),
+    "thorough": _with_grids(_THOROUGH, _THOROUGH_MAZE, arc_steps=25_000),
     # The HRM's authors' model and recipe for Sudoku-Extreme and Maze-Hard.
     "published": Preset(config={}, recipe={}, validate_every=2000, epochs=20_000),
     # The TRM's authors' models and recipes for Sudoku-Extreme, Maze-Hard and ARC.

@@ -183,7 +183,7 @@ def _update(
     params, t = state.params, state.step + 1
     forward.check_params(params, config, batch["puzzle_identifiers"])
     carry = act.admit(params, config, state.carry, batch)
-    dense, ids = weights.dense_part(params), carry.batch["puzzle_identifiers"]
+    dense = weights.dense_part(params)
     gradients = functools.partial(_gradients, config, recipe, plan, task, params)
     totals, by_row = accumulate(gradients, (carry, draws), microbatches)
     (grads, sums), (row_grads, carry) = lax.psum(totals, axis) if axis else totals, by_row
@@ -197,6 +197,7 @@ def _update(
     if config.puzzle_emb_ndim:
         rate = recipe.puzzle_emb_lr * updates.schedule(recipe, t)
         decay = recipe.puzzle_emb_weight_decay
+        ids = forward.row_of(config, carry.batch["puzzle_identifiers"])
         table = sign_sgd(params["puzzle_emb"]["weights"], ids, row_grads, rate, decay, axis)
         params["puzzle_emb"] = {"weights": table}
     return TrainState(t, params, average, optimizer, carry), sums

@@ -7,14 +7,15 @@ def segment(weights, config, inputs, ids, states=None, answer=None):
     """Returns (z_H, z_L), the token logits and the two halting logits. `answer` is fed back."""
     w = {name: np.float64(value) for name, value in weights.items()}
     width = config.hidden_size
-    prefix = config.puzzle_emb_len or -(-config.puzzle_emb_ndim // width)
-    x = np.zeros((len(inputs), prefix * width))
-    if prefix:
-        x[:, : config.puzzle_emb_ndim] = w["puzzle_emb.weights"][ids]
-    x = x.reshape(len(inputs), prefix, width)
-    x = np.concatenate([x, w["embed_tokens.embedding_weight"][inputs]], axis=1)
-    if config.puzzle_emb_broadcast:
-        x[:, 1:] += x[:, :1]
+    ndim, broadcast = config.puzzle_emb_ndim, config.puzzle_emb_broadcast
+    prefix = config.puzzle_emb_len or (0 if broadcast else -(-ndim // width))
+    x = np.pad(w["embed_tokens.embedding_weight"][inputs], [(0, 0), (prefix, 0), (0, 0)])
+    row, variant = divmod(np.asarray(ids), config.puzzle_emb_variants)
+    for i in range(ndim):
+        value = w["puzzle_emb.weights"][row, i]
+        if config.puzzle_emb_variants > 1:
+            value += w["embed_variant.embedding_weight"][variant, i]
+        x[:, slice(None) if broadcast else [i // width], i % width] += value[:, None]
     if config.position_tables == "sudoku":
         box = round(config.seq_len**0.25)
         for cell, (i, j) in enumerate(np.ndindex(box * box, box * box)):

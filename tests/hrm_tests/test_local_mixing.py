@@ -43,11 +43,7 @@ def test_the_plan_fuses_what_lies_on_either_side_of_the_convolution():
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [
-        ({"seq_len": 899}, "no square"),
-        ({"num_heads": 64}, "multiple of 4"),
-        ({"puzzle_emb_broadcast": True}, "puzzle_emb_ndim=0.*width, 128"),
-    ],
+    [({"seq_len": 899}, "no square"), ({"num_heads": 64}, "multiple of 4")],
 )
 def test_refusals(changes, message):
     with pytest.raises(ValueError, match=message):

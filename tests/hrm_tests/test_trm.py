@@ -103,7 +103,12 @@ def test_the_authors_checkpoint_imports_and_exports(tmp_path, monkeypatch, capsy
         quick(L_cycles=2),
         quick(mlp_t=True, qk_norm=False, puzzle_emb_len=3),
         quick(local_mixing=True, pos_encodings="rope", rope_theta=9.0, puzzle_emb_len=2),
-        quick(puzzle_emb_broadcast=True, puzzle_emb_ndim=QUICK.hidden_size, puzzle_emb_len=2),
+        quick(
+            puzzle_emb_broadcast=True,
+            puzzle_emb_ndim=11,
+            num_puzzle_identifiers=12,
+            puzzle_emb_variants=3,
+        ),
     ],
     ids=["attention", "mixer", "local", "broadcast"],
 )
@@ -115,9 +120,7 @@ def test_two_segments_with_every_option_match_the_oracle(config):
 
     @jax.jit
     def segment(params, latents):
-        x = forward.embed(
-            params, config, puzzles[0], forward.puzzle_rows(params, config, puzzles[1])
-        )
+        x = forward.embed(params, config, *puzzles)
         return forward.segment(params, config, plan, latents, x, noise)
 
     latents, states, answer = forward.initial_latents(params, config, 4), None, None

@@ -37,6 +37,7 @@ def _is_known(question: Question, inputs: np.ndarray, labels: np.ndarray) -> boo
 TASK = Task(
     read=_read,
     make=building.make,
+    takes_samples=True,
     recognises=canvas.recognises,
     coordinates=rows_and_columns,
     is_known=_is_known,

@@ -1,8 +1,8 @@
-"""Makes an ARC dataset, in which a task is a group and each of its variants is a puzzle."""
+"""Makes an ARC dataset, in which a task is a group and each of its variants has an identifier."""
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,20 +12,25 @@ from hrm.tasks._files import progress
 from hrm.tasks.arc import canvas, splitting, variants
 from hrm.tasks.arc.reader import ArcTask, Pair
 from hrm.tasks.arc.splitting import Division
-from hrm.tasks.arc.variants import SYMMETRIES, Variant
+from hrm.tasks.arc.variants import SYMMETRIES, TURNED, Variant
 
 MAX_TOKENS = 2**34
 MAX_VARIANTS = 4_000_000  # Their names are all in memory.
 MAX_TASK_EXAMPLES = 100_000  # And so are one task's examples.
 
+_MOVED_SHARE = 0.7  # Of the samples. The rest lie in the corner, as questions do.
 _COLOUR_TOKENS = bytes(range(canvas.FIRST_COLOUR, canvas.KIND.vocab_size))
 
 
 class _Group(NamedTuple):
-    """A task's pairs by split, its variants, the first one's identifier, and its offsets' seed."""
+    """A task's pairs by split, its variants, the first one's identifier, and its offsets' seed.
+
+    If it has `samples`, it trains on those, each under the identifier of its symmetry.
+    """
 
     pairs: dict[str, list[Pair]]
-    variants: list[Variant]
+    variants: Sequence[Variant]
+    samples: Sequence[Variant]
     first_identifier: int
     seed: int
 
@@ -33,8 +38,9 @@ class _Group(NamedTuple):
 def make(request: BuildOptions) -> Contents:
     """Reads the tasks and draws their variants. The examples are made as they are written."""
     divisions, notes, left_out = splitting.divide(request)
-    _check_volume(divisions, request.augment)
-    identifiers, groups = [BLANK], []
+    _check_volume(divisions, request)
+    sharing = len(TURNED) if request.samples else 1
+    identifiers, groups = [BLANK] * sharing, []
     for task, pairs in progress(divisions, desc="Drawing variants", unit=" tasks"):
         rng = np.random.default_rng([request.seed, zlib.crc32(ascii(task.name).encode())])
         # Held-out outputs decide nothing, so a model fits the builds with and without them.
@@ -43,8 +49,9 @@ def make(request: BuildOptions) -> Contents:
             for split in pairs
             for pair in pairs[split]
         ]
-        drawn = variants.draw(known, request.augment, rng)
-        groups.append(_Group(pairs, drawn, len(identifiers), int(rng.integers(2**63))))
+        drawn = TURNED if request.samples else variants.draw(known, request.augment, rng)
+        samples = variants.sample(known, request.samples, rng) if request.samples else []
+        groups.append(_Group(pairs, drawn, samples, len(identifiers), int(rng.integers(2**63))))
         identifiers += [variant.name(task.name) for variant in drawn]
     splits = dict.fromkeys(split for group in groups for split in group.pairs)
     tested = {task.name: _as_json(task) for task, pairs in divisions if "test" in pairs}
@@ -55,20 +62,25 @@ def make(request: BuildOptions) -> Contents:
         notes=[_summary(groups), *notes],
         left_out=left_out,
         test_puzzles=json.dumps(tested) if tested else None,
+        puzzle_emb_variants=sharing,
     )
 
 
-def _check_volume(divisions: list[Division], augment: int) -> None:
-    sizes = [(1 + augment) * sum(map(len, pairs.values())) for _, pairs in divisions]
+def _check_volume(divisions: list[Division], request: BuildOptions) -> None:
+    flag = "--samples" if request.samples else "--augment"
+    named = len(TURNED) if request.samples else 1 + request.augment
+    sizes = [
+        named * (request.samples or 1) * sum(map(len, pairs.values())) for _, pairs in divisions
+    ]
     largest = divisions[np.argmax(sizes)].task.name
     for count, limit, what in (
         (sum(sizes), MAX_TOKENS // canvas.KIND.seq_len, "examples"),
-        ((1 + augment) * len(divisions), MAX_VARIANTS, "variants"),
+        (named * len(divisions), MAX_VARIANTS, "variants"),
         (max(sizes), MAX_TASK_EXAMPLES, f"examples of the task {largest}"),
     ):
         if count > limit:
             raise ValueError(
-                f"That makes up to {count:,} {what}, and the limit is {limit:,}. Lower --augment, "
+                f"That makes up to {count:,} {what}, and the limit is {limit:,}. Lower {flag}, "
                 "or use a part of the input."
             )
 
@@ -76,22 +88,42 @@ def _check_volume(divisions: list[Division], augment: int) -> None:
 def _pieces(groups: list[_Group], split: str) -> Iterator[Arrays]:
     present = [group for group in groups if split in group.pairs]
     for group in progress(present, desc=f"Writing {split}", unit=" tasks"):
-        pairs, count = group.pairs[split], len(group.variants)
-        rng = np.random.default_rng(group.seed)
-        is_moved = np.full((count, len(pairs)), split == "train")
-        is_moved[np.arange(count), rng.integers(len(pairs), size=count)] = False
-        inputs, labels = _recoloured(_placed(pairs, group.variants, is_moved, rng), group.variants)
-        yield Arrays(
-            inputs,
-            labels,
-            puzzle_indices=np.arange(count + 1, dtype=np.int32) * len(pairs),
-            group_indices=np.array([0, count], np.int32),
-            puzzle_identifiers=np.arange(count, dtype=np.int32) + group.first_identifier,
-        )
+        yield _by_sample(group) if group.samples and split == "train" else _by_variant(group, split)
+
+
+def _by_variant(group: _Group, split: str) -> Arrays:
+    """Makes a puzzle of each variant. In training, all of its pairs but one are moved."""
+    pairs, count = group.pairs[split], len(group.variants)
+    rng = np.random.default_rng(group.seed)
+    is_moved = np.full((count, len(pairs)), split == "train")
+    is_moved[np.arange(count), rng.integers(len(pairs), size=count)] = False
+    examples = _recoloured(_placed(pairs, group.variants, is_moved, rng), group.variants)
+    return _as_group(examples, group.first_identifier + np.arange(count))
+
+
+def _by_sample(group: _Group) -> Arrays:
+    """Makes a puzzle of each example, so that a batch has as many tasks as it has rows."""
+    pairs, rng = group.pairs["train"], np.random.default_rng(group.seed)
+    is_moved = rng.random((len(group.samples), len(pairs))) < _MOVED_SHARE
+    examples = _recoloured(_placed(pairs, group.samples, is_moved, rng), group.samples)
+    symmetries = np.repeat([sample.symmetry for sample in group.samples], len(pairs))
+    return _as_group(examples, group.first_identifier + symmetries)
+
+
+def _as_group(examples: np.ndarray, identifiers: np.ndarray) -> Arrays:
+    """Divides inputs and labels, (2, examples, 900), evenly between puzzles with `identifiers`."""
+    (inputs, labels), count = examples, len(identifiers)
+    return Arrays(
+        inputs,
+        labels,
+        puzzle_indices=np.arange(count + 1, dtype=np.int32) * (len(inputs) // count),
+        group_indices=np.array([0, count], np.int32),
+        puzzle_identifiers=identifiers.astype(np.int32),
+    )
 
 
 def _placed(
-    pairs: list[Pair], drawn: list[Variant], is_moved: np.ndarray, rng: np.random.Generator
+    pairs: list[Pair], drawn: Sequence[Variant], is_moved: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     """Returns the canvases, (2, variants, pairs, 30, 30), of the inputs and the outputs.
 
@@ -113,7 +145,7 @@ def _placed(
     return canvases
 
 
-def _recoloured(canvases: np.ndarray, drawn: list[Variant]) -> np.ndarray:
+def _recoloured(canvases: np.ndarray, drawn: Sequence[Variant]) -> np.ndarray:
     """Gives the canvases of `_placed` their variants' colours, and returns (2, examples, 900)."""
     tokens = canvases.reshape(2, len(drawn), -1)
     for index, variant in enumerate(drawn):
@@ -128,7 +160,7 @@ def _recoloured(canvases: np.ndarray, drawn: list[Variant]) -> np.ndarray:
 
 def _summary(groups: list[_Group]) -> str:
     puzzles = sum(len(group.variants) for group in groups)
-    examples = sum(len(group.variants) * len(group.pairs["train"]) for group in groups)
+    examples = sum(len(x.samples or x.variants) * len(x.pairs["train"]) for x in groups)
     return (
         f"They have {puzzles:,} variants, and {examples:,} training examples, among which are the "
         "held-out tasks' demonstrations."

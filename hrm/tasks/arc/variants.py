@@ -1,7 +1,7 @@
 """The variants of a task: all its grids under one symmetry of the square and one recolouring."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +47,7 @@ class Variant(NamedTuple):
 
 
 ORIGINAL = Variant()
+TURNED = tuple(map(Variant, range(len(SYMMETRIES))))
 
 
 def parse(name: str) -> tuple[str, Variant]:
@@ -59,36 +60,49 @@ def parse(name: str) -> tuple[str, Variant]:
 def draw(
     pairs: Sequence[Sequence[np.ndarray]], count: int, rng: np.random.Generator
 ) -> list[Variant]:
-    """Returns the original and up to `count` variants, no two with the same pairs.
+    """Returns the original and up to `count` random variants, no two with the same pairs.
 
-    A task with few colours or with symmetries may have fewer variants.
+    Black stays black. A task with few colours or with symmetries may have fewer variants.
     """
     turned = [
         [_END_OF_GRID.join(_as_bytes(symmetry(grid)) for grid in pair) for pair in pairs]
         for symmetry in SYMMETRIES
     ]
-    distinct = {tuple(sorted(turned[0])): ORIGINAL}
-    for variant in _candidates(count, rng):
-        if len(distinct) > count:
-            break
-        recolouring = bytes.maketrans(_SAME_COLOURS, variant.colours)
-        content = tuple(sorted(pair.translate(recolouring) for pair in turned[variant.symmetry]))
-        distinct.setdefault(content, variant)
-    return list(distinct.values())
-
-
-def _candidates(count: int, rng: np.random.Generator) -> Iterator[Variant]:
-    """Returns variants to take `count` from: only symmetries if they suffice, or else random ones.
-
-    A short training run solves more tasks if their colours stay. Black always stays black.
-    """
-    if count < len(SYMMETRIES):
-        return map(Variant, range(1, len(SYMMETRIES)))
     draws = _DRAWS_PER_VARIANT * count
     symmetries = rng.integers(len(SYMMETRIES), size=draws).tolist()
     tables = np.tile(np.arange(COLOURS, dtype=np.uint8), (draws, 1))
     tables[:, 1:] = rng.permuted(tables[:, 1:], axis=1)
-    return map(Variant, symmetries, map(bytes, tables))
+
+    distinct = {tuple(sorted(turned[0])): ORIGINAL}
+    for symmetry, table in zip(symmetries, tables, strict=True):
+        if len(distinct) > count:
+            break
+        recolouring = bytes.maketrans(_SAME_COLOURS, colours := table.tobytes())
+        content = tuple(sorted(pair.translate(recolouring) for pair in turned[symmetry]))
+        distinct.setdefault(content, Variant(symmetry, colours))
+    return list(distinct.values())
+
+
+def sample(
+    pairs: Sequence[Sequence[np.ndarray]], count: int, rng: np.random.Generator
+) -> list[Variant]:
+    """Returns `count` variants in each symmetry, which should all follow the task's own rule.
+
+    Half of them shuffle the incidental colours. The others, and among them the first eight, keep
+    all colours, and so outvote the shuffled ones where a colour matters after all.
+    """
+    tables = np.tile(np.arange(COLOURS, dtype=np.uint8), (count, len(TURNED), 1))
+    incidental = _incidental_colours(pairs)
+    tables[1::2, :, incidental] = rng.permuted(tables[1::2, :, incidental], axis=2)
+    return [Variant(symmetry, bytes(table)) for row in tables for symmetry, table in enumerate(row)]
+
+
+def _incidental_colours(pairs: Sequence[Sequence[np.ndarray]]) -> list[int]:
+    """Returns all colours but black, those in every input, and those that an output adds."""
+    colours = [[set(grid.ravel().tolist()) for grid in pair] for pair in pairs]
+    everywhere = set.intersection(*(pair[0] for pair in colours))
+    added = set().union(*(pair[-1] - pair[0] for pair in colours))
+    return sorted(set(range(1, COLOURS)) - everywhere - added)
 
 
 def _as_bytes(grid: np.ndarray) -> bytes:

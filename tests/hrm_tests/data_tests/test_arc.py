@@ -76,13 +76,6 @@ def test_a_task_has_only_its_distinct_variants(tmp_path):
     assert sum(name.startswith("dot") for name in data.load(tmp_path / "out", "train").names) == 9
 
 
-@pytest.mark.parametrize("augment", [3, 7])
-def test_a_few_variants_are_symmetries_that_keep_the_colours(tmp_path, augment):
-    build(tmp_path, augment=augment)
-    names = [name for name in data.load(tmp_path / "out", "train").names if name[0] == "a"]
-    assert names == ["a", *(f"a|||t{s}|||0123456789" for s in range(1, augment + 1))]
-
-
 def test_kaggles_files_give_the_same_dataset(built, tmp_path):
     build(tmp_path, write=write_kaggle)
     assert contents(tmp_path / "out") == contents(built)

@@ -17,7 +17,7 @@ from tests.hrm_tests.data_tests.samples import example_numbers, text, write_auth
 
 VERSION_1 = Path(__file__).parent / "data" / "version_1"
 CHECKSUMMED = VERSION_1.with_name("version_1_sha256")
-AUTHORS_FIELDS = [field.name for field in dataclasses.fields(data.Description)][:-2]
+AUTHORS_FIELDS = [field.name for field in dataclasses.fields(data.Description)][:-3]
 LIKE_ARC = [[3, 3], [1], [4, 4, 4], [2]]
 
 
