@@ -99,7 +99,7 @@ _QUICK_MAZE = _QUICK.changed(
         "halt_max_steps": 8,
         "halt_exploration_prob": 0.5,
     },
-    recipe={"steps": 9000, "batch_size": 32, "feedback_noise": 0.0},
+    recipe={"steps": 9000, "batch_size": 32, "muon_weight_decay": 0.03, "feedback_noise": 0.0},
 )
 # The cycles are priml's, at half of its width, so that one kernel does a block's tail.
 _THOROUGH = _QUICK.changed(
@@ -116,7 +116,7 @@ _THOROUGH_MAZE = _QUICK_MAZE.changed(
         "normed_mlp": True,
         "answer_feedback": True,
     },
-    recipe={"steps": 12_000, "feedback_noise": 0.15},
+    recipe={"steps": 24_000, "muon_weight_decay": 0.02, "feedback_noise": 0.15},
 )._replace(validate_every=6000)
 
 
