@@ -106,7 +106,7 @@ _THOROUGH = _QUICK.changed(
     config={"H_cycles": 6, "L_cycles": 9},
     recipe={"steps": 17_000, "batch_size": 408, "muon_lr": 0.015},
 )._replace(validate_every=6000)
-# More steps alone do not help on mazes, so it is wider and deeper, and sees its last answer.
+# More steps do not help the small model, so this one is wider and deeper, and sees its last answer.
 _THOROUGH_MAZE = _QUICK_MAZE.changed(
     config={
         "hidden_size": 256,
