@@ -21,7 +21,7 @@ _COMMANDS: dict[str, tuple[ModuleType, str]] = {
     "plan": (plan, "Print the tier manager's plan."),
 }
 _MEMORY_REMEDIES = {
-    "data": "Use a smaller --count or --augment.",
+    "data": "Use a smaller --count, --augment or --samples.",
     "train": "Use --remat, or a smaller --batch_size or model, with a new --out.",
 }
 

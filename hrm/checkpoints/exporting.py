@@ -14,7 +14,7 @@ import flyte_jax as fj
 from flyte_jax.internal import atomic, named_leaves
 from hrm import authors, upgrade
 from hrm.checkpoints.checkpoint import Checkpoint
-from hrm.config import Config, Level, sizes_of
+from hrm.config import Config, Level
 from hrm.model.architecture import Params
 from hrm.recipe import Recipe
 
@@ -23,6 +23,7 @@ OWN_SECTION = "flyte_jax"  # Their code ignores this key, and fails if `arch` ha
 FORMAT_VERSION = 1
 
 _PREFIX = "_orig_mod.model.inner."  # That of a compiled model inside its loss head.
+_SIZES = "seq_len", "vocab_size", "num_puzzle_identifiers"
 _FIRST_STATES: dict[str, Level] = {"H_init": "H", "L_init": "L"}
 _THEIR_RECIPE_FIELDS = (
     "lr",
@@ -85,6 +86,8 @@ def own_options(model: Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the options in use that the authors' code lacks: the model's, and training's."""
     unsupported = _theirs(model.config).unsupported.items()
     of_model = _own_config_fields(model.config)
+    if not model.config.puzzle_emb_ndim:
+        of_model.pop("puzzle_emb_variants", None)
     of_model |= {name: value for name, value in unsupported if getattr(model.config, name) == value}
     of_training = _own_recipe_fields(model.recipe, model.config) if model.recipe else {}
     of_training |= {name: of_model.pop(name) for name in _ONLY_FOR_TRAINING if name in of_model}
@@ -135,7 +138,7 @@ def _settings(model: Checkpoint) -> dict[str, Any]:
         **_their_average(recipe, config),
         OWN_SECTION: {
             "format_version": FORMAT_VERSION,
-            "arch": sizes_of(config) | _own_config_fields(config),
+            "arch": {name: getattr(config, name) for name in _SIZES} | _own_config_fields(config),
             "weight_format": model.weight_format,
             "description": description and json.loads(description.to_json()),
         },

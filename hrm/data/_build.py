@@ -61,8 +61,9 @@ def build(
         contents = chosen.make(request) if chosen.make else _splitting.make(chosen, request)
         groups = _writer.write(out, name, contents, overwrite)
     except MemoryError:
+        flag = "--samples" if samples else "--augment"
         raise ValueError(
-            f"Out of memory while building {out}, which is unchanged. Lower --count or --augment, "
+            f"Out of memory while building {out}, which is unchanged. Lower --count or {flag}, "
             "or use a part of the input."
         ) from None
     return summary(out, contents, groups)

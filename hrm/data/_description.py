@@ -44,6 +44,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "identifiers_digest": (lambda value: isinstance(value, str), "a string"),
 }
 
+_DEFAULTS = {"puzzle_emb_variants": 1}  # These are not stored.
+
 
 @dataclasses.dataclass(frozen=True)
 class Description:
@@ -63,7 +65,8 @@ class Description:
     puzzle_emb_variants: int = 1
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        fields = dataclasses.asdict(self).items()
+        return json.dumps(dict(field for field in fields if field not in _DEFAULTS.items()))
 
     @classmethod
     def from_json(cls, text: str) -> "Description":
@@ -91,7 +94,7 @@ def describe(fields: Any) -> Description:
     """Checks the fields of a description, and ignores any others."""
     if not isinstance(fields, Mapping):
         raise ValueError(f"a description must be a JSON object, but got {reprlib.repr(fields)}")
-    fields = {"puzzle_emb_variants": 1, **fields}
+    fields = {**_DEFAULTS, **fields}
     for name, (holds, rule) in _RULES.items():
         if name not in fields:
             raise ValueError(f"the field {name} is missing")
@@ -100,5 +103,9 @@ def describe(fields: Any) -> Description:
     for name, limit in ("pad_id", "vocab_size"), ("blank_identifier_id", "num_puzzle_identifiers"):
         if fields[name] >= fields[limit]:
             raise ValueError(f"{name} must be below {limit} {fields[limit]}, but is {fields[name]}")
+    if (count := fields["num_puzzle_identifiers"]) % (variants := fields["puzzle_emb_variants"]):
+        raise ValueError(
+            f"puzzle_emb_variants must divide num_puzzle_identifiers {count}, but is {variants}"
+        )
     known = {name: fields[name] for name in _RULES}
     return Description(**{**known, "sets": tuple(known["sets"])})

@@ -30,7 +30,7 @@ def symmetries(task: Task | None, votes: int, config: Config) -> Symmetries | No
     if task.vote:
         raise ValueError(
             f"Got {votes=}, but this task already votes, in `eval`, over the variants that its "
-            "dataset stores. Leave out votes; `data --augment` sets the number of variants."
+            "dataset stores. Leave out votes."
         )
     raise ValueError(f"Got {votes=}, but this task has no symmetries. Leave out votes.")
 

@@ -86,6 +86,15 @@ def test_refusals(built, tmp_path):
         models.config(num_puzzle_identifiers=6, puzzle_emb_variants=4)
 
 
+def test_a_description_holds_the_variants_only_if_there_are_some(built):
+    fields = vars(data.load(built, "train").description)
+    plain = data.Description(**fields | {"puzzle_emb_variants": 1})
+    assert "variants" not in plain.to_json()
+    assert data.Description.from_json(plain.to_json()) == plain
+    with pytest.raises(ValueError, match="must divide num_puzzle_identifiers 24, but is 5"):
+        data.Description.from_json(json.dumps(fields | {"puzzle_emb_variants": 5}))
+
+
 def test_a_step_moves_only_the_rows_and_the_variants_of_its_identifiers():
     config = models.config(num_puzzle_identifiers=12, puzzle_emb_variants=3)
     recipe = models.recipe(weight_decay=0.0, weight_format="float32")

@@ -88,8 +88,8 @@ def sample(
 ) -> list[Variant]:
     """Returns `count` variants in each symmetry, which should all follow the task's own rule.
 
-    Half of them shuffle the incidental colours. The others, and among them the first eight, keep
-    all colours, and so outvote the shuffled ones where a colour matters after all.
+    Every second one in a symmetry shuffles the incidental colours. The others keep all colours, and
+    so outvote the shuffled ones where a colour matters after all.
     """
     tables = np.tile(np.arange(COLOURS, dtype=np.uint8), (count, len(TURNED), 1))
     incidental = _incidental_colours(pairs)
