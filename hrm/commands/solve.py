@@ -134,7 +134,7 @@ class _Known:
 def _identifier(
     task: tasks.Task, question: tasks.Question, known: _Known | None, place: str
 ) -> int:
-    """Returns a question's row of the puzzle embedding, or raises if the model has none for it."""
+    """Returns a question's puzzle identifier, or raises if the model has none for it."""
     if not (name := question.puzzle):
         return 0
     if not known:

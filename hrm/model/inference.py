@@ -40,7 +40,7 @@ def predict(
       params: The weights.
       config: The model. Its `halt_max_steps` need not be that of training.
       inputs: Tokens, (puzzles, seq_len).
-      puzzle_identifiers: Rows of the puzzle embedding, (puzzles,).
+      puzzle_identifiers: The puzzles' identifiers, which choose their embeddings, (puzzles,).
       early_exit: Whether a puzzle's answer is that of its first segment with q_halt > 0. Otherwise,
         or if it has none, the answer is that of segment `halt_max_steps`.
       plan: As in `apply`.

@@ -99,7 +99,7 @@ def answer(
       mesh: The devices.
       batch_size: The rows that run at a time, on all devices together. A row is one vote.
       inputs: Tokens, (puzzles, seq_len).
-      ids: Rows of the puzzle embedding, (puzzles,).
+      ids: The puzzles' identifiers, (puzzles,).
       budgets: The numbers of segments and of votes.
       symmetries: One for each vote of the budget with the most, or None if that has one vote.
     """
